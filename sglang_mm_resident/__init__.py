@@ -1,0 +1,1 @@
+"""Device-resident MRoPE positions and lean Triton kernels for SGLang."""

@@ -1,0 +1,1 @@
+"""The code that meets SGLang: subclasses, hooks and their start-up checks."""
