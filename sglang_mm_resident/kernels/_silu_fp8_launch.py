@@ -1,0 +1,88 @@
+"""Chooses the tiles and the grid of the SiLU-multiply + FP8 kernel, from shapes alone."""
+
+import functools
+from dataclasses import dataclass
+
+import torch
+
+from sglang_mm_resident.kernels._silu_fp8_kernel import silu_mul_fp8_kernel
+from sglang_mm_resident.kernels._silu_fp8_spec import LARGEST_CODE, SMALLEST_PEAK, Spec
+
+# One 128-bit load of 16-bit values. Two adjacent loads a lane would each use half of every sector.
+_LANE_ELEMENTS = 8
+_FEWEST_WORKERS = 64
+
+
+@dataclass(frozen=True)
+class Settings:
+    warps: int = 1
+    stages: int = 3
+    # A block is one load by every lane. A tile's blocks share the cost of finding the row.
+    most_blocks: int = 4
+    # Few enough to be resident at once, so that none waits for another's whole share.
+    programs_per_multiprocessor: int = 16
+
+
+@dataclass(frozen=True)
+class Chip:
+    multiprocessors: int
+    warp_lanes: int
+
+
+@functools.cache
+def chip_of(device: torch.device) -> Chip:
+    if device.type != "cuda":
+        return Chip(multiprocessors=1, warp_lanes=32)
+    properties = torch.cuda.get_device_properties(device)
+    return Chip(properties.multi_processor_count, properties.warp_size)
+
+
+def launch(
+    x: torch.Tensor,
+    counts: torch.Tensor,
+    codes: torch.Tensor,
+    scales: torch.Tensor,
+    spec: Spec,
+    settings: Settings = Settings(),  # noqa: B008 (frozen)
+    chip: Chip | None = None,
+) -> None:
+    chip = chip or chip_of(x.device)
+    experts, tokens, hidden = codes.shape
+    groups = hidden // spec.group_size
+    block_groups = settings.warps * chip.warp_lanes * _LANE_ELEMENTS // spec.group_size
+    blocks, tiles = _tiling(-(-groups // block_groups), settings.most_blocks)
+    resident = chip.multiprocessors * settings.programs_per_multiprocessor
+    workers = min(max(resident // tiles, _FEWEST_WORKERS), experts * tokens)
+    silu_mul_fp8_kernel[tiles, workers](
+        x,
+        counts,
+        codes,
+        scales,
+        tokens,
+        counts.stride(0),
+        *x.stride()[:2],
+        *codes.stride()[:2],
+        *scales.stride(),
+        EXPERTS=experts,
+        GROUPS=groups,
+        GROUP_SIZE=spec.group_size,
+        SCALE_FORMAT=spec.scale_format,
+        LARGEST=LARGEST_CODE[spec.fp8_dtype],
+        SMALLEST_PEAK=SMALLEST_PEAK,
+        ALPHA=spec.alpha,
+        LIMIT=spec.limit,
+        LIMIT_AFTER_SILU=spec.limit_after_silu,
+        # At least a whole warp, which NVIDIA reduces in one instruction.
+        EXPERT_LANES=max(1 << (experts - 1).bit_length(), chip.warp_lanes),
+        BLOCK_GROUPS=block_groups,
+        BLOCKS=blocks,
+        STAGES=settings.stages,
+        num_warps=settings.warps,
+    )
+
+
+@functools.cache
+def _tiling(row_blocks: int, most_blocks: int) -> tuple[int, int]:
+    """The cheapest (blocks a tile, tiles a row), where finding the row costs half a block."""
+    options = [(blocks, -(-row_blocks // blocks)) for blocks in range(1, most_blocks + 1)]
+    return min(options, key=lambda option: (option[0] + 0.5) * option[1])
