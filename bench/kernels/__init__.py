@@ -1,0 +1,1 @@
+"""Our Triton kernels beside their peers: `python -m bench.kernels`."""
