@@ -1,0 +1,188 @@
+"""The tensors of one `apply_mrope` call, their checks, and the geometry that they imply."""
+
+import functools
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from sglang_mm_resident.kernels._mrope_axes import axis_of_each_pair
+
+_FLOATS = (torch.float16, torch.bfloat16, torch.float32)
+_INTEGERS = (torch.int32, torch.int64)
+_NORM = ("q_norm_weight", "k_norm_weight")
+_KV_WRITE = ("v", "key_buffer", "value_buffer", "slots")
+
+
+class Tensors(NamedTuple):
+    q: torch.Tensor
+    k: torch.Tensor
+    positions: torch.Tensor
+    cos_sin_cache: torch.Tensor
+    q_norm_weight: torch.Tensor | None
+    k_norm_weight: torch.Tensor | None
+    v: torch.Tensor | None
+    key_buffer: torch.Tensor | None
+    value_buffer: torch.Tensor | None
+    slots: torch.Tensor | None
+
+
+@dataclass(frozen=True, eq=False)
+class Geometry:
+    """What is the same at every token count. Equal ones are one object, so it hashes quickly."""
+
+    q_heads: int
+    k_heads: int
+    head_size: int
+    axes: tuple[int, ...]
+    neox: bool
+    dtype: torch.dtype
+    norm: bool
+    v_width: int  # 0 without the KV write
+
+
+_geometry = functools.cache(Geometry)
+
+
+class _Spec(NamedTuple):
+    shape: torch.Size
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
+
+
+def check(
+    tensors: Tensors,
+    head_size: int,
+    sections: tuple[int, ...],
+    interleaved: bool,
+    neox: bool,
+    layout: str | None,
+) -> Geometry:
+    """Raises ValueError for a bad call. Every layer of a step repeats one call, hence the cache."""
+    specs = [None if t is None else (t.shape, t.stride(), t.dtype, t.device) for t in tensors]
+    return _check(tuple(specs), head_size, sections, interleaved, neox, layout)
+
+
+@functools.lru_cache(maxsize=1024)
+def _check(
+    specs: tuple[tuple | None, ...],
+    head_size: int,
+    sections: tuple[int, ...],
+    interleaved: bool,
+    neox: bool,
+    layout: str | None,
+) -> Geometry:
+    given = {name: _Spec(*spec) for name, spec in zip(Tensors._fields, specs, strict=True) if spec}
+    q, k = given["q"], given["k"]
+    for name, spec in given.items():
+        if spec.device != q.device:
+            raise ValueError(f"{name} is on {spec.device}, but q is on {q.device}")
+    _check_dtype("q", q, _FLOATS)
+    _check_heads(given, head_size)
+    _check_angles(given, head_size, sections)
+    norm, kv_write = _all_or_none(given, _NORM), _all_or_none(given, _KV_WRITE)
+    if norm:
+        _check_norm(given, head_size)
+    if kv_write:
+        _check_kv_write(given)
+    q_heads, k_heads = q.shape[1] // head_size, k.shape[1] // head_size
+    axes = axis_of_each_pair(sections, interleaved, layout)
+    v_width = given["v"].shape[1] if kv_write else 0
+    return _geometry(q_heads, k_heads, head_size, axes, bool(neox), q.dtype, norm, v_width)
+
+
+def _check_heads(given: dict[str, _Spec], head_size: int) -> None:
+    if not isinstance(head_size, int) or head_size <= 0:
+        raise ValueError(f"head_size must be a positive integer, not {head_size!r}")
+    for name in ("q", "k"):
+        _check_activation(name, given)
+        width = given[name].shape[1]
+        if width % head_size:
+            raise ValueError(f"{name} is {width} wide, not a multiple of head_size {head_size}")
+
+
+def _check_angles(given: dict[str, _Spec], head_size: int, sections: tuple[int, ...]) -> None:
+    positions, cache, tokens = given["positions"], given["cos_sin_cache"], given["q"].shape[0]
+    _check_dtype("positions", positions, _INTEGERS)
+    _check_shape("positions", positions, (3, tokens), (tokens,))
+    _check_dtype("cos_sin_cache", cache, _FLOATS)
+    if len(cache.shape) != 2 or 0 in cache.shape or cache.shape[1] % 2:
+        raise ValueError(
+            "cos_sin_cache must be (positions, rotary), not empty and with an even rotary size, "
+            f"not {tuple(cache.shape)}"
+        )
+    _check_rows("cos_sin_cache", cache)
+    rotary = cache.shape[1]
+    if rotary > head_size:
+        raise ValueError(f"cos_sin_cache is {rotary} wide, more than head_size {head_size}")
+    three_sizes = len(sections) == 3 and all(isinstance(n, int) and n >= 0 for n in sections)
+    if not three_sizes or sum(sections) != rotary // 2:
+        raise ValueError(
+            f"sections must be three sizes that sum to {rotary // 2}, half the width of "
+            f"cos_sin_cache, not {list(sections)}"
+        )
+
+
+def _check_norm(given: dict[str, _Spec], head_size: int) -> None:
+    for name in _NORM:
+        _check_dtype(name, given[name], _FLOATS)
+        _check_shape(name, given[name], (head_size,))
+        if given[name].strides != (1,):
+            raise ValueError(f"{name} must be contiguous")
+
+
+def _check_kv_write(given: dict[str, _Spec]) -> None:
+    _check_activation("v", given)
+    _check_dtype("slots", given["slots"], _INTEGERS)
+    _check_shape("slots", given["slots"], (given["q"].shape[0],))
+    for name, source in (("key_buffer", "k"), ("value_buffer", "v")):
+        buffer, width = given[name], given[source].shape[1]
+        _check_dtype(name, buffer, (given[source].dtype,))
+        if len(buffer.shape) < 2 or 0 in buffer.shape or math.prod(buffer.shape[1:]) != width:
+            raise ValueError(
+                f"{name} must be (slots, ...) with {width} elements a slot, as {source} has, "
+                f"not {tuple(buffer.shape)}"
+            )
+        _check_rows(name, buffer)
+    if given["key_buffer"].shape[0] != given["value_buffer"].shape[0]:
+        raise ValueError("key_buffer and value_buffer must have the same number of slots")
+
+
+def _all_or_none(given: dict[str, _Spec], names: tuple[str, ...]) -> bool:
+    missing = [name for name in names if name not in given]
+    if 0 < len(missing) < len(names):
+        raise ValueError(f"{', '.join(names)} go together; missing: {', '.join(missing)}")
+    return not missing
+
+
+def _check_activation(name: str, given: dict[str, _Spec]) -> None:
+    spec, q = given[name], given["q"]
+    if len(spec.shape) != 2 or not spec.shape[1]:
+        raise ValueError(f"{name} must be (tokens, heads * head_size), not {tuple(spec.shape)}")
+    if spec.shape[0] != q.shape[0]:
+        raise ValueError(f"{name} has {spec.shape[0]} tokens, but q has {q.shape[0]}")
+    _check_dtype(name, spec, (q.dtype,))
+    _check_rows(name, spec)
+
+
+def _check_rows(name: str, spec: _Spec) -> None:
+    rows, width = spec.shape[0], 1
+    for size, stride in zip(spec.shape[:0:-1], spec.strides[:0:-1], strict=True):
+        if rows and size > 1 and stride != width:
+            raise ValueError(f"each row of {name} must be contiguous; strides are {spec.strides}")
+        width *= size
+    if rows > 1 and spec.strides[0] < width:
+        raise ValueError(f"the rows of {name} overlap; strides are {spec.strides}")
+
+
+def _check_dtype(name: str, spec: _Spec, allowed: tuple[torch.dtype, ...]) -> None:
+    if spec.dtype not in allowed:
+        raise ValueError(f"{name} must be {' or '.join(map(str, allowed))}, not {spec.dtype}")
+
+
+def _check_shape(name: str, spec: _Spec, *allowed: tuple[int, ...]) -> None:
+    if spec.shape not in allowed:
+        shapes = " or ".join(map(str, allowed))
+        raise ValueError(f"{name} must have shape {shapes}, not {tuple(spec.shape)}")
