@@ -43,7 +43,7 @@ def launch(
     codes: torch.Tensor,
     scales: torch.Tensor,
     spec: Spec,
-    settings: Settings = Settings(),  # noqa: B008 (frozen)
+    settings: Settings = Settings(),
     chip: Chip | None = None,
 ) -> None:
     chip = chip or chip_of(x.device)

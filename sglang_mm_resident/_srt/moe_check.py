@@ -1,0 +1,104 @@
+"""The start-up check of the SiLU-multiply + FP8 kernel against its torch twin."""
+
+from dataclasses import dataclass, replace
+
+import torch
+
+from sglang_mm_resident import _switches
+from sglang_mm_resident._errors import LaunchError
+from sglang_mm_resident.kernels import _silu_fp8, _silu_fp8_launch
+from sglang_mm_resident.kernels._silu_fp8_spec import Quantised, Spec, empty_outputs
+
+# About half of these are live: enough for each worker to go round its prefetch buffers.
+_ROWS = 512
+_UNWRITTEN = 0x55
+# Rounding boundaries move about 1 value in 100,000 by one code; a fault moves far more.
+_MOST_MOVED = 1e-3
+
+
+@dataclass(frozen=True)
+class Variant:
+    """What selects a compiled kernel at SGLang's call site; the token count does not."""
+
+    device: torch.device
+    dtype: torch.dtype
+    experts: int
+    hidden: int
+    spec: Spec
+
+
+def check(variant: Variant) -> None:
+    try:
+        fault = _fault(variant)
+    except Exception as error:
+        raise _launch_error(variant, f"failed to run ({error!r})") from error
+    if fault:
+        raise _launch_error(variant, f"disagrees with its torch twin: {fault}")
+
+
+def _launch_error(variant: Variant, what: str) -> LaunchError:
+    return LaunchError(
+        f"The SiLU + FP8 kernel {what}. Set {_switches.MOE.variable}=0 to use SGLang's own "
+        f"kernel. {variant}"
+    )
+
+
+def _fault(variant: Variant) -> str | None:
+    spec = variant.spec
+    x, counts = _inputs(variant)
+    ours, twins = _marked_outputs(x, spec), _marked_outputs(x, spec)
+    # The smallest grid, so that few rows make long loops. It runs the same compiled kernel.
+    chip = replace(_silu_fp8_launch.chip_of(x.device), multiprocessors=1)
+    _silu_fp8_launch.launch(x, counts, *ours, spec, chip=chip)
+    _silu_fp8.twin(x, counts, *twins, spec)
+
+    live = torch.arange(x.shape[1], device=x.device) < counts[:, None]
+    if any((_bytes(output)[~live] != _UNWRITTEN).any() for output in ours):
+        return "it wrote to a dead row"
+    groups = variant.hidden // spec.group_size
+    if spec.packed and _bytes(ours[1])[live][:, groups:].any():
+        return "the padding of its packed scales is not zero"
+
+    # What the GEMM reads. A peak on a boundary may double a UE8M0 scale and halve its codes.
+    actual, _ = _dequantise(ours, live, groups)
+    expected, scales = _dequantise(twins, live, groups)
+    error = (actual - expected).abs()
+    # e4m3 has three mantissa bits, and its subnormals are 2**-9 apart.
+    if not (error <= torch.maximum(expected.abs() / 8, scales * 2**-9) * 1.001).all():
+        return "a value is more than one code away"
+    moved = (error > expected.abs() * 1e-5).float().mean().item()
+    return f"{moved:.2%} of the values differ" if moved > _MOST_MOVED else None
+
+
+def _inputs(variant: Variant) -> tuple[torch.Tensor, torch.Tensor]:
+    # A generator of our own leaves the server's random stream as it was.
+    generator = torch.Generator(variant.device).manual_seed(0)
+    tokens = max(_ROWS // variant.experts, 4)
+    shape = (variant.experts, tokens, 2 * variant.hidden)
+    x = torch.empty(shape, dtype=variant.dtype, device=variant.device)
+    x.normal_(std=min(variant.spec.limit or 2.0, 8.0), generator=generator)
+    pattern = (tokens, 0, 1, tokens - 1)
+    counts = [pattern[expert % len(pattern)] for expert in range(variant.experts)]
+    return x, torch.tensor(counts, dtype=torch.int32, device=variant.device)
+
+
+def _marked_outputs(x: torch.Tensor, spec: Spec) -> Quantised:
+    outputs = empty_outputs(x, spec)
+    for output in outputs:
+        output.untyped_storage().fill_(_UNWRITTEN)
+    return outputs
+
+
+def _bytes(output: torch.Tensor) -> torch.Tensor:
+    return output.flatten().view(torch.uint8).view(*output.shape[:2], -1)
+
+
+def _dequantise(
+    outputs: Quantised, live: torch.Tensor, groups: int
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The live rows' values (rows, groups, group size) and their scales (rows, groups, 1)."""
+    codes, scales = outputs
+    if scales.dtype == torch.int32:
+        scales = (_bytes(scales)[..., :groups].int() << 23).view(torch.float32)
+    scales = scales[live][..., None]
+    return codes.float()[live].unflatten(1, (groups, -1)) * scales, scales
