@@ -1,0 +1,114 @@
+"""The command line. It imports the rest only after parsing, so that --help is quick."""
+
+import argparse
+import json
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from bench.accuracy.errors import AccuracyError, note
+
+_TASKS = {
+    "mmmu": "MMMU validation: 900 exam questions with images",
+    "chartqa": "ChartQA test: 2,500 questions on charts, by relaxed accuracy",
+    "gsm8k": "GSM8K test: 1,319 word problems, text only",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Returns 0 on success, 1 for failed requests or a failed --check, 2 for any other error."""
+    args = _parser().parse_args(argv)
+    try:
+        from bench.accuracy import commands
+
+        return commands.compare(args) if args.command == "compare" else commands.evaluate(args)
+    except (AccuracyError, OSError) as error:
+        note(f"error: {error}")
+        return 2
+    except KeyboardInterrupt:
+        note("Interrupted. Run the same command again to resume.")
+        return 130
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="python -m bench.accuracy",
+        description="Score an OpenAI-style server on a benchmark, or compare two runs.",
+    )
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, summary in _TASKS.items():
+        task = commands.add_parser(name, help=summary, description=summary)
+        _add_task_arguments(task)
+        if name == "mmmu":
+            task.add_argument(
+                "--export", type=Path, metavar="FILE", help="write MMMU's official answer format"
+            )
+        else:
+            task.set_defaults(export=None)
+
+    summary = "list the answers that differ between two runs, with a paired significance test"
+    compare = commands.add_parser("compare", help=summary, description=summary)
+    compare.add_argument("a", type=Path, metavar="A", help="the baseline's results file")
+    compare.add_argument("b", type=Path, metavar="B", help="the candidate's results file")
+    compare.add_argument(
+        "--check", action="store_true", help="exit with 1 if B is significantly worse than A"
+    )
+    return parser
+
+
+def _add_task_arguments(parser: argparse.ArgumentParser) -> None:
+    source = parser.add_mutually_exclusive_group()
+    source.add_argument(
+        "--port", type=_integer(1, 65535), default=30000, help="on 127.0.0.1 (default: 30000)"
+    )
+    source.add_argument("--base-url", metavar="URL", help="a server elsewhere: http://HOST:PORT")
+    source.add_argument(
+        "--responses", type=Path, metavar="FILE", help="score saved responses, with no server"
+    )
+    add = parser.add_argument
+    add("--dataset-path", type=Path, metavar="DIR", help="a local copy in the hub's layout")
+    add(
+        "--output",
+        type=Path,
+        metavar="FILE",
+        help="the results file, resumed if it exists (default: results/TASK-N.jsonl)",
+    )
+    add("--limit", type=_integer(1), metavar="N", help="ask N questions, spread over the subjects")
+    add("--concurrency", type=_integer(1), default=16, metavar="N", help="(default: 16)")
+    add("--model", metavar="NAME", help="needed only if the server lists several")
+    add("--max-tokens", type=_integer(1), default=2048, metavar="N", help="(default: 2048)")
+    add(
+        "--extra-body",
+        type=_json_object,
+        default={},
+        metavar="JSON",
+        help="more fields for each request, such as chat_template_kwargs",
+    )
+    add("--retries", type=_integer(0), default=4, metavar="N", help="per request (default: 4)")
+    add(
+        "--timeout", type=_integer(1), default=600, metavar="SECONDS", help="per try (default: 600)"
+    )
+
+
+def _integer(low: int, high: int | None = None) -> Callable[[str], int]:
+    def integer(text: str) -> int:
+        value = int(text)
+        if value < low:
+            raise argparse.ArgumentTypeError(f"must be at least {low}")
+        if high is not None and value > high:
+            raise argparse.ArgumentTypeError(f"must be at most {high}")
+        return value
+
+    return integer
+
+
+def _json_object(text: str) -> dict[str, Any]:
+    try:
+        value = json.loads(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(f"not JSON: {error}") from error
+    if not isinstance(value, dict):
+        raise argparse.ArgumentTypeError("must be a JSON object")
+    if taken := sorted(value.keys() & {"model", "messages", "max_tokens", "stream"}):
+        raise argparse.ArgumentTypeError(f"cannot set {', '.join(taken)}")
+    return value

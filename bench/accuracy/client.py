@@ -1,0 +1,121 @@
+"""Talks to an OpenAI-style server, and tells a failed request from a lost server."""
+
+import json
+from typing import Any
+
+import requests
+from requests.adapters import HTTPAdapter
+from urllib3.util import Retry
+
+from bench.accuracy.errors import AccuracyError
+from bench.accuracy.records import Header
+
+_PASSING = (408, 429, 500, 502, 503, 504)
+_PROBE_TIMEOUT = 30
+_BACKOFF = 1.0  # Waits 0, 2, 4, 8... seconds, or as long as Retry-After asks.
+
+
+class RequestFailed(Exception):
+    """This question got no response; others still may."""
+
+
+class Client:
+    def __init__(self, url: str, api_key: str | None, *, retries: int, timeout: float) -> None:
+        self.url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
+        self._headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
+        self._timeout = timeout
+        self._retry = Retry(
+            total=retries,
+            allowed_methods=None,
+            status_forcelist=_PASSING,
+            backoff_factor=_BACKOFF,
+            raise_on_status=False,
+        )
+
+    def choose_model(self, wanted: str | None) -> str:
+        models = self._models()
+        if wanted in models or (wanted is None and len(models) == 1):
+            return wanted or models[0]
+        raise AccuracyError(f"--model must name one of the models at {self.url}: {models}")
+
+    def runs_mm_resident(self) -> bool:
+        reply = self._probe("/server_info")
+        try:
+            return bool(reply.json().get("mm_resident"))
+        except (ValueError, AttributeError):  # Not SGLang.
+            return False
+
+    def ask(self, content: str | list[dict[str, Any]], run: Header) -> tuple[str, str | None]:
+        """Returns the response and why it ended."""
+        body = {
+            "model": run.model,
+            "messages": [{"role": "user", "content": content}],
+            "max_tokens": run.max_tokens,
+            "temperature": 0,
+            **run.extra_body,
+        }
+        try:
+            # A session is not thread-safe, and a connection costs little beside a generation.
+            with requests.Session() as session:
+                session.mount(self.url, HTTPAdapter(max_retries=self._retry))
+                reply = session.post(
+                    f"{self.url}/v1/chat/completions",
+                    json=body,
+                    headers=self._headers,
+                    timeout=self._timeout,
+                )
+        except requests.RequestException as error:
+            self._models()  # Ends the run if the server is gone.
+            raise RequestFailed(_root_cause(error)) from error
+        if reply.status_code in (401, 403, 404, 405):
+            raise AccuracyError(f"{self.url} refuses chat requests: {_describe(reply)}")
+        if not reply.ok:
+            raise RequestFailed(_describe(reply))
+        return _completion(reply)
+
+    def _models(self) -> list[str]:
+        reply = self._probe("/v1/models")
+        if reply.status_code in (401, 403):
+            raise AccuracyError(f"{self.url} wants a key in OPENAI_API_KEY: {_describe(reply)}")
+        if reply.status_code in _PASSING:
+            raise AccuracyError(f"{self.url} is not ready: {_describe(reply)}")
+        try:
+            return [model["id"] for model in reply.json()["data"]]
+        except (ValueError, LookupError, TypeError):
+            raise AccuracyError(
+                f"{self.url} is not an OpenAI-style server; check the port. "
+                f"/v1/models gave {_describe(reply)}"
+            ) from None
+
+    def _probe(self, route: str) -> requests.Response:
+        try:
+            return requests.get(self.url + route, headers=self._headers, timeout=_PROBE_TIMEOUT)
+        except requests.RequestException as error:
+            raise AccuracyError(
+                f"no HTTP server answers at {self.url} ({_root_cause(error)}). "
+                "Check the port, and that the server is running."
+            ) from error
+
+
+def _completion(reply: requests.Response) -> tuple[str, str | None]:
+    try:
+        choice = json.loads(reply.content)["choices"][0]
+        # Content is null when a reasoning model runs out of tokens while thinking.
+        text, finish_reason = choice["message"]["content"] or "", choice.get("finish_reason")
+    except (ValueError, LookupError, TypeError):
+        raise RequestFailed(f"not a chat completion: {_describe(reply)}") from None
+    if not isinstance(text, str):
+        raise RequestFailed(f"the content is not text: {_describe(reply)}")
+    if finish_reason in ("abort", "error"):
+        raise RequestFailed(f"the server gave up on the request ({finish_reason})")
+    return text, finish_reason
+
+
+def _describe(reply: requests.Response) -> str:
+    return f"HTTP {reply.status_code} {' '.join(reply.text.split())[:300]}".strip()
+
+
+def _root_cause(error: BaseException) -> str:
+    while cause := error.__cause__ or error.__context__:
+        error = cause
+    return f"{type(error).__name__}: {str(error).strip()[:200]}"

@@ -1,0 +1,1 @@
+"""Reads a response's answer: an option, a number or a phrase, or None. It never sees the key."""

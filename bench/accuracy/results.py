@@ -1,0 +1,156 @@
+"""Reads and appends to results files. Nothing here rewrites a complete line."""
+
+import fcntl
+import json
+import os
+import threading
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from bench.accuracy.errors import AccuracyError, note
+from bench.accuracy.records import VERSION, Header, Record, TaskName, explain
+from bench.accuracy.tasks import mmmu
+
+
+@dataclass
+class Run:
+    path: Path
+    header: Header | None = None  # MMMU's own recorded responses have none.
+    records: dict[str, Record] = field(default_factory=dict)
+
+    @property
+    def task(self) -> TaskName:
+        return self.header.task if self.header else "mmmu"
+
+
+def read(path: Path) -> Run:
+    run = _parse(path, path.read_bytes())
+    if not run.records:
+        raise AccuracyError(f"{path} holds no responses")
+    return run
+
+
+def is_unfinished(path: Path, header: Header, ids: list[str]) -> bool:
+    run = _parse(path, _without_torn_line(path.read_bytes()))
+    answered = {id_ for id_, record in run.records.items() if record.response is not None}
+    return run.header == header and not answered.issuperset(ids)
+
+
+class Writer:
+    """Opens a new or interrupted run. `append` may be called from any thread."""
+
+    def __init__(self, path: Path, header: Header) -> None:
+        self.path, self.header = path, header
+        self._lock = threading.Lock()
+        path.parent.mkdir(parents=True, exist_ok=True)
+        self._file = path.open("a+b")
+        try:
+            self.records = self._resume()
+        except BaseException:
+            self._file.close()
+            raise
+
+    def append(self, record: Record) -> None:
+        with self._lock:
+            self._write(record.model_dump(exclude_none=True))
+            self.records[record.id] = record
+
+    def close(self) -> None:
+        with self._lock:
+            self._file.close()
+
+    def _resume(self) -> dict[str, Record]:
+        try:
+            fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise AccuracyError(f"another run is writing to {self.path}") from None
+        self._file.seek(0)
+        data = self._file.read()
+        if not data.strip():
+            self._write(self.header.model_dump())
+            return {}
+        if not json.detect_encoding(data).startswith("utf-8"):
+            raise AccuracyError(f"{self.path} is not UTF-8 text; save it as UTF-8 to resume it")
+
+        intact = _without_torn_line(data)
+        run = _parse(self.path, intact)
+        if run.header is None:
+            raise AccuracyError(f"{self.path} has no results header; choose another --output")
+        if changes := differences(run.header, self.header):
+            raise AccuracyError(
+                f"{self.path} is from another run ({'; '.join(changes)}); choose another --output"
+            )
+        if intact != data:
+            note(f"The last line of {self.path} was cut short; its question will be asked again.")
+            self._file.truncate(len(intact))
+        elif not data.endswith(b"\n"):
+            self._file.write(b"\n")
+        return run.records
+
+    def _write(self, line: dict[str, Any]) -> None:
+        self._file.write(json.dumps(line).encode() + b"\n")
+        self._file.flush()
+        os.fsync(self._file.fileno())
+
+
+def differences(old: Header, new: Header) -> list[str]:
+    return [
+        f"{name} was {value!r}, now {getattr(new, name)!r}"
+        for name, value in old
+        if value != getattr(new, name)
+    ]
+
+
+def _without_torn_line(data: bytes) -> bytes:
+    """Drops what a kill or a full disk leaves: a last line with no end that is not JSON."""
+    start = max(data.rfind(b"\n"), data.rfind(b"\r")) + 1
+    try:
+        json.JSONDecoder().raw_decode(data[start:].decode(errors="replace").strip())
+    except ValueError:
+        return data[:start] if start else data
+    return data
+
+
+def _parse(path: Path, data: bytes) -> Run:
+    run = Run(path)
+    encoding = json.detect_encoding(data)
+    if not encoding.startswith("utf-8"):  # As PowerShell's redirection writes.
+        data = data.decode(encoding, errors="replace").encode()
+    for number, line in enumerate(data.splitlines(), start=1):
+        where = f"{path}, line {number}"
+        try:
+            if text := line.decode("utf-8-sig").strip():
+                _add_line(run, json.loads(text))
+        except UnicodeDecodeError:
+            raise AccuracyError(f"{where}: not UTF-8 text") from None
+        except json.JSONDecodeError as error:
+            raise AccuracyError(
+                f"{where}: damaged JSON at column {error.colno} ({error.msg}). Each line must "
+                "hold one JSON object. Repair or delete this one; the others are kept."
+            ) from None
+        except ValueError as error:
+            raise AccuracyError(f"{where}: {explain(error)}") from None
+    return run
+
+
+def _add_line(run: Run, line: object) -> None:
+    if not isinstance(line, dict):
+        raise ValueError("each line must hold one JSON object")
+    if "version" in line and "id" not in line:
+        if line["version"] != VERSION:
+            raise ValueError(f"results version {line['version']!r}; this release reads {VERSION}")
+        if run.header or run.records:
+            raise ValueError("a header belongs on the first line; are two runs joined here?")
+        run.header = Header.model_validate(line)
+        return
+
+    record = Record.model_validate(line)
+    if (record.response is None) == (record.error is None):
+        raise ValueError("a record needs either 'response' or 'error'")
+    if run.task == "mmmu":
+        record.subject = mmmu.subject_of(record.id)
+    earlier = run.records.get(record.id)
+    if earlier and earlier.response is not None:
+        raise ValueError(f"{record.id} already has a response; delete one of the two lines")
+    run.records[record.id] = record

@@ -1,0 +1,107 @@
+"""What the benchmarks share."""
+
+import base64
+import hashlib
+import io
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from bench.accuracy.errors import AccuracyError
+from bench.accuracy.records import Record, TaskName, explain
+from bench.accuracy.tasks.source import Source
+
+# A one-token reply comes from prefill alone. Reasoning first puts decode steps before the answer.
+INSTRUCTION = 'Reason step by step, then finish with a line "Answer: X", where X is {}.'
+
+
+@dataclass(frozen=True)
+class Image:
+    """Sent as the data set stores it, with no decoding or resizing here."""
+
+    data: bytes
+    media_type: str
+
+    @classmethod
+    def from_cell(cls, cell: object, column: str) -> "Image":
+        import PIL.Image
+
+        data = cell.get("bytes") if isinstance(cell, dict) else cell
+        if not isinstance(data, bytes):
+            raise ValueError(f"{column} holds no image bytes")
+        try:
+            with PIL.Image.open(io.BytesIO(data)) as image:
+                # A camera's multi-picture file is a JPEG under a name that servers do not know.
+                kind = "JPEG" if image.format == "MPO" else str(image.format)
+        except OSError:
+            raise ValueError(f"{column} is not a readable image") from None
+        return cls(data, f"image/{kind.lower()}")
+
+    def url(self) -> str:
+        return f"data:{self.media_type};base64,{base64.b64encode(self.data).decode()}"
+
+
+@dataclass(frozen=True)
+class Question:
+    record: Record  # Without a response.
+    prompt: list[str | Image]
+
+    @property
+    def id(self) -> str:
+        return self.record.id
+
+    @cached_property
+    def prompt_sha256(self) -> str:
+        digest = hashlib.sha256()
+        for part in self.prompt:
+            digest.update(part.encode() if isinstance(part, str) else part.data)
+        return digest.hexdigest()
+
+    def content(self) -> str | list[dict[str, Any]]:
+        """The chat message. Plain text is a string, which every chat template takes."""
+        if len(self.prompt) == 1 and isinstance(self.prompt[0], str):
+            return self.prompt[0]
+        return [
+            {"type": "text", "text": part}
+            if isinstance(part, str)
+            else {"type": "image_url", "image_url": {"url": part.url()}}
+            for part in self.prompt
+        ]
+
+
+@dataclass(frozen=True)
+class Task:
+    name: TaskName
+    size: int
+    subjects: tuple[str, ...]
+    source: Source
+    question: Callable[[dict[str, Any], int], Question]  # From a row and its index.
+    numbers_match: Callable[[float, float], bool]  # (answer, key)
+    phrases_match: Callable[[str, str], bool]
+
+    def load(self, folder: Path | None, limit: int | None) -> list[Question]:
+        """The subjects take turns, so that any first N questions cover them evenly."""
+        questions: dict[str, Question] = {}
+        turn: dict[str, int] = {}
+        counts: Counter[str | None] = Counter()
+        for index, (where, row) in enumerate(self.source.rows(folder)):
+            try:
+                question = self.question(row, index)
+                if question.id in questions:
+                    raise ValueError(f"the id {question.id} appears twice")
+            except (ValueError, TypeError) as error:
+                raise AccuracyError(f"{where}: {explain(error)}") from None
+            questions[question.id] = question
+            turn[question.id] = counts[question.record.subject]
+            counts[question.record.subject] += 1
+        return sorted(questions.values(), key=lambda question: turn[question.id])[:limit]
+
+
+def text_of(row: dict[str, Any], column: str) -> str:
+    value = row[column]
+    if not isinstance(value, str) or not value.strip():
+        raise ValueError(f"{column} must be text, not {value!r}")
+    return value.strip()
