@@ -25,7 +25,7 @@ def backend(request):
 
 
 def run(x, counts, **options):
-    """Checks live rows against the formula, with NaN in the dead rows, which must stay unwritten."""
+    """Holds live rows to the formula. Dead rows get NaN, and must stay unwritten."""
     counts = torch.as_tensor(counts, dtype=torch.int32, device=x.device)
     x[~f.live_rows(counts, x.shape[1])] = torch.nan
     out = f.marked(empty_outputs(x, Spec(**options)))
