@@ -1,5 +1,16 @@
 """The error that stops a launch."""
 
+from importlib.metadata import version
+
+SUPPORTED_SGLANG = ("0.5.23", "1.0.1")
+
 
 class LaunchError(RuntimeError):
     """A hook did not take hold, or a kernel disagreed with its twin on the real device."""
+
+
+def not_installed(*causes: str) -> LaunchError:
+    return LaunchError(
+        f"sglang-mm-resident cannot hook into SGLang {version('sglang')}: {'; '.join(causes)}. "
+        f"Supported SGLang versions: {', '.join(SUPPORTED_SGLANG)}."
+    )

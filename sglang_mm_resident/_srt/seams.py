@@ -8,6 +8,8 @@ from typing import Any
 
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
+from sglang_mm_resident._errors import not_installed
+
 
 @dataclass(frozen=True)
 class Seam:
@@ -44,7 +46,7 @@ class Seam:
 
 def _wraps(function: Any, hook: Callable[..., Any]) -> bool:
     """Walk the registry's wrappers, since another plugin may have wrapped or replaced ours."""
-    while inspect.isroutine(function):
+    while inspect.isfunction(function) or inspect.ismethod(function):
         called = inspect.getclosurevars(function).nonlocals
         if called.get("hook") is hook:
             return True
@@ -60,3 +62,8 @@ def install(seams: Iterable[Seam]) -> None:
 
 def faults(seams: Iterable[Seam]) -> list[str]:
     return [fault for seam in seams if (fault := seam.fault())]
+
+
+def require(seams: Iterable[Seam]) -> None:
+    if found := faults(seams):
+        raise not_installed(*found)

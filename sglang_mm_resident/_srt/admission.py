@@ -1,0 +1,125 @@
+"""Reads a request's delta and prompt positions when it takes a slot."""
+
+import functools
+import logging
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from sglang.srt.managers.schedule_batch import ScheduleBatch
+
+from sglang_mm_resident._pool import DeltaPool, PromptSpan
+from sglang_mm_resident._srt.seams import Seam
+
+logger = logging.getLogger(__name__)
+
+
+class RequestPool(DeltaPool):
+    """The pool of one request table. It hangs on that table, which a draft worker shares."""
+
+    in_use = False
+
+    def __init__(self, table: Any) -> None:
+        super().__init__(table.req_to_token.shape[0], table.req_to_token.device)
+        table.mm_resident_pool = self
+        RequestPool.in_use = True
+        # Slots whose generated tokens follow a table, not a delta (GLM-Image).
+        self.tabled_slots: set[int] = set()
+        self.last_prefill: tuple[object, torch.Tensor | None] = (None, None)
+
+    def admit_request(self, req: Any, mm: Any) -> np.ndarray | None:
+        """Note the request's delta, and return its table of prompt positions if it has one."""
+        slot = req.kv.req_pool_idx
+        if self.tabled_slots:
+            self.tabled_slots.discard(slot)
+        if mm is None or mm.mrope_positions is None:
+            self.admit(slot, delta_of(mm), req.rid)
+            return None
+        table, delta = mm.mrope_positions.numpy(force=True), delta_of(mm)
+        self.admit(slot, delta, req.rid)
+        prompt_len, table_len = len(req.origin_input_ids), table.shape[1]
+        if table_len > prompt_len and np.any(
+            table[:, prompt_len:] != np.arange(prompt_len, table_len) + delta
+        ):
+            self.tabled_slots.add(slot)
+            _log_once("this model precomputes its decode positions, so stock code serves them")
+        return table
+
+    def admit_prefill(self, batch: ScheduleBatch, rows: int) -> tuple[list[PromptSpan], bool]:
+        """Admit the first `rows` requests. Return their prompt spans, and whether all are text."""
+        spans, start, all_text = [], 0, True
+        columns = batch.reqs, batch.multimodal_inputs, batch.prefix_lens, batch.extend_lens
+        for _, req, mm, done, length in zip(range(rows), *columns, strict=False):
+            table = self.admit_request(req, mm)
+            if mm is not None:
+                all_text = False
+                if table is not None and done < table.shape[1]:
+                    spans.append(PromptSpan(start, table[:, done : done + length]))
+            start += length
+        return spans, all_text
+
+
+def pool_of(table: Any) -> RequestPool | None:
+    return getattr(table, "mm_resident_pool", None)
+
+
+def delta_of(mm: Any) -> int:
+    if mm is None or mm.mrope_position_delta is None:
+        return 0
+    delta = mm.mrope_position_delta.item()
+    if isinstance(delta, int):
+        return delta
+    # Qwen3-Omni. SGLang rounds the prompt's positions down; doing so too keeps the text unbroken.
+    if not delta.is_integer():
+        _log_once("fractional positions are rounded down, since SGLang looks rotations up by index")
+    return math.floor(delta)
+
+
+@functools.cache
+def _log_once(message: str) -> None:
+    logger.info("mm_resident: %s", message)
+
+
+def _admit_transferred(original: Callable[..., None], batch: ScheduleBatch) -> None:
+    """A disaggregated decode node never runs the prefill that would admit its requests."""
+    original(batch)
+    if pool := pool_of(batch.req_to_token_pool):
+        for req in batch.reqs:
+            pool.admit_request(req, req.multimodal_inputs)
+
+
+def _admit_beams(original: Callable[..., None], coordinator: Any, group: Any, leader: Any) -> None:
+    original(coordinator, group, leader)
+    if pool := pool_of(coordinator.req_to_token_pool):
+        members = group.member_rows_cpu.tolist()
+        pool.fork(leader.kv.req_pool_idx, members)
+        pool.tabled_slots.difference_update(members)
+
+
+def _keep_prompt_table(
+    original: Callable[..., torch.Tensor], mrope_positions: torch.Tensor, output_ids_len: int
+) -> torch.Tensor:
+    """Stock appends the output's positions at every retraction; the delta already gives them."""
+    return mrope_positions if RequestPool.in_use else original(mrope_positions, output_ids_len)
+
+
+def seams() -> list[Seam]:
+    return [
+        Seam(
+            "sglang.srt.disaggregation.decode_schedule_batch_mixin"
+            ".ScheduleBatchDisaggregationDecodeMixin.prepare_for_prebuilt",
+            _admit_transferred,
+        ),
+        Seam(
+            "sglang.srt.beam_search.coordinator.BeamCoordinator._spawn_member_rows",
+            _admit_beams,
+            uses=("group", "leader"),
+        ),
+        Seam(
+            "sglang.srt.managers.mm_utils.extend_mrope_positions_for_retracted_request",
+            _keep_prompt_table,
+            uses=("mrope_positions", "output_ids_len"),
+        ),
+    ]

@@ -1,0 +1,43 @@
+"""A plain-torch platform, so that SGLang's GPU wheel serves on any CPU."""
+
+from typing import Any
+
+import torch
+from sglang.srt.platforms.cpu import CpuDeviceMixin
+from sglang.srt.platforms.device_mixin import PlatformEnum
+from sglang.srt.platforms.interface import SRTPlatform
+
+_DEFAULTS = {
+    "mm_attention_backend": "sdpa",
+    # Stock would size both of these from most of the machine's memory.
+    "max_total_tokens": 8192,
+    "max_running_requests": 256,
+}
+
+
+class TorchCpuPlatform(CpuDeviceMixin, SRTPlatform):
+    # The in-tree CPU value would select Intel's kernels, which the wheel does not ship.
+    _enum = PlatformEnum.OOT
+
+    def __init__(self) -> None:
+        super().__init__()
+        # SGLang pins video frames without asking the platform, which raises where there is no GPU.
+        torch.Tensor.pin_memory = lambda tensor, *_: tensor  # type: ignore[method-assign,assignment,misc]
+
+    def apply_server_args_defaults(self, server_args: Any) -> None:
+        for name, value in _DEFAULTS.items():
+            if getattr(server_args, name) is None:
+                setattr(server_args, name, value)
+        if server_args.attention_backend in (None, "intel_amx"):
+            server_args.attention_backend = self.get_default_attention_backend()
+        if server_args.dtype == "auto":
+            server_args.dtype = "float32"
+
+    def get_default_attention_backend(self) -> str:
+        return "torch_native"
+
+    def get_compile_backend(self, mode: str | None = None) -> str:
+        return "eager"
+
+    def is_pin_memory_available(self, device: torch.device | str | None = None) -> bool:
+        return False

@@ -1,0 +1,83 @@
+"""SGLang's ForwardBatch, with every step's MRoPE positions taken from the pool."""
+
+from typing import Any
+
+import torch
+from sglang.srt.managers.schedule_batch import ScheduleBatch
+from sglang.srt.model_executor.forward_batch_info import ForwardBatch, ForwardMode
+
+from sglang_mm_resident._srt import compat
+from sglang_mm_resident._srt.admission import pool_of
+from sglang_mm_resident._srt.seams import Seam
+from sglang_mm_resident._srt.status import counts
+
+_SERVED = {mode: f"steps_by_mode.{mode.name.lower()}" for mode in ForwardMode}
+_LEFT_TO_STOCK = {mode: f"stock_steps_by_mode.{mode.name.lower()}" for mode in ForwardMode}
+
+
+class ResidentForwardBatch(ForwardBatch):
+    """Adds no field: two-batch overlap rejects any that it does not know."""
+
+    def _compute_mrope_positions_decode(self, model_runner: Any, batch: ScheduleBatch) -> None:
+        pool = pool_of(batch.req_to_token_pool)
+        if pool is None or (
+            pool.tabled_slots
+            and not pool.tabled_slots.isdisjoint(batch.req_pool_indices_cpu.tolist())
+        ):
+            counts[_LEFT_TO_STOCK[self.forward_mode]] += 1
+            super()._compute_mrope_positions_decode(model_runner, batch)
+            return
+        counts[_SERVED[self.forward_mode]] += 1
+        self.mrope_positions = pool.decode(self.seq_lens, self.req_pool_indices)
+
+    def _compute_mrope_positions_extend(self, model_runner: Any, batch: ScheduleBatch) -> None:
+        pool = pool_of(batch.req_to_token_pool)
+        if pool is None or self.extend_start_loc is None:
+            counts[_LEFT_TO_STOCK[self.forward_mode]] += 1
+            super()._compute_mrope_positions_extend(model_runner, batch)
+            return
+        counts[_SERVED[self.forward_mode]] += 1
+        # A draft model prefills the batch that the target just did; the list names that batch.
+        last_lengths, last_positions = pool.last_prefill
+        if model_runner.is_draft_worker and last_lengths is batch.extend_lens:
+            assert last_positions is not None
+            self.mrope_positions = last_positions.clone()
+            return
+
+        # The decode rows of a mixed chunk come last, and are in the pool already.
+        decode_rows = 0 if pool.tabled_slots else len(batch.decoding_reqs or ())
+        spans, all_text = pool.admit_prefill(batch, self.batch_size - decode_rows)
+        if all_text and not decode_rows:
+            positions = pool.text(self.positions)
+        else:
+            rows = self.req_pool_indices, self.extend_start_loc, self.extend_seq_lens
+            positions = pool.ragged(self.positions, *rows, spans)
+        self.mrope_positions = positions
+        pool.last_prefill = batch.extend_lens, positions
+
+    def compute_spec_mrope_positions(
+        self, model_runner: Any, batch: ScheduleBatch, seq_positions: torch.Tensor | None = None
+    ) -> None:
+        pool = pool_of(batch.req_to_token_pool)
+        if pool is None:
+            counts[_LEFT_TO_STOCK[self.forward_mode]] += 1
+            super().compute_spec_mrope_positions(model_runner, batch, seq_positions)
+            return
+        counts[_SERVED[self.forward_mode]] += 1
+        if seq_positions is None:
+            seq_positions = batch.spec_info.positions
+            if (layout := compat.ragged_verify_layout(self)) is not None:
+                rows = self.req_pool_indices, layout.extend_start_loc, layout.verify_lens
+                self.mrope_positions = pool.ragged(seq_positions.reshape(-1), *rows)
+                return
+        self.mrope_positions = pool.uniform(seq_positions, self.req_pool_indices)
+
+
+def seams() -> list[Seam]:
+    overridden = (
+        "_compute_mrope_positions_decode",
+        "_compute_mrope_positions_extend",
+        "compute_spec_mrope_positions",
+    )
+    target = "sglang.srt.model_executor.forward_batch_info.ForwardBatch"
+    return [Seam(target, ResidentForwardBatch, uses=overridden)]
