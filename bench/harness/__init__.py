@@ -1,0 +1,1 @@
+"""What the demo, the benchmarks and the tests share: a checkpoint, a server and a judge."""

@@ -1,0 +1,126 @@
+"""Builds tiny random checkpoints offline. `python -m bench.harness.checkpoint DIR` writes one."""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+FAMILIES = ("qwen2.5-vl", "qwen2-vl", "qwen3-vl", "qwen2")
+
+_SPECIAL_TOKENS = [
+    f"<|{name}|>"
+    for name in (
+        *("endoftext", "im_start", "im_end", "vision_start", "vision_end"),
+        *("vision_pad", "image_pad", "video_pad"),
+    )
+]
+_CHAT_TEMPLATE = (
+    "{% for message in messages %}<|im_start|>{{ message.role }}\n"
+    "{% if message.content is string %}{{ message.content }}{% else %}"
+    "{% for part in message.content %}"
+    "{% if part.type in ('image', 'image_url') %}<|vision_start|><|image_pad|><|vision_end|>"
+    "{% elif part.type in ('video', 'video_url') %}<|vision_start|><|video_pad|><|vision_end|>"
+    "{% else %}{{ part.text }}{% endif %}{% endfor %}{% endif %}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+# With the usual 0.02, positions hardly affect the output, and a wrong one would go unseen.
+_WEIGHT_SCALE = 0.15
+_HIDDEN = 256
+
+
+def _tokenizer() -> Any:
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    bytewise = Tokenizer(models.BPE({char: i for i, char in enumerate(alphabet)}, merges=[]))
+    bytewise.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    bytewise.decoder = decoders.ByteLevel()
+    bytewise.add_special_tokens(_SPECIAL_TOKENS)
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=bytewise,
+        eos_token="<|im_end|>",
+        pad_token="<|endoftext|>",
+        chat_template=_CHAT_TEMPLATE,
+    )
+
+
+def _text_config(tokenizer: Any, **rope: Any) -> dict[str, Any]:
+    return {
+        "vocab_size": len(tokenizer),
+        "hidden_size": _HIDDEN,
+        "intermediate_size": 256,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "max_position_embeddings": 8192,
+        "initializer_range": _WEIGHT_SCALE,
+        "rope_parameters": {"rope_type": "default", "rope_theta": 10000.0, **rope},
+        "bos_token_id": tokenizer.pad_token_id,
+        "eos_token_id": tokenizer.eos_token_id,
+    }
+
+
+def _vision_language(family: str, tokenizer: Any) -> tuple[Any, Any]:
+    text = _text_config(tokenizer, mrope_section=[8, 12, 12])
+    vision: dict[str, Any] = {"depth": 2, "num_heads": 2, "initializer_range": _WEIGHT_SCALE}
+    tower = {"hidden_size": 64, "intermediate_size": 64, "out_hidden_size": _HIDDEN}
+    patch, video = 14, transformers.Qwen2VLVideoProcessor
+    if family == "qwen2-vl":
+        config, processor = transformers.Qwen2VLConfig, transformers.Qwen2VLProcessor
+        vision |= {"embed_dim": 64, "hidden_size": _HIDDEN}
+    elif family == "qwen2.5-vl":
+        config, processor = transformers.Qwen2_5_VLConfig, transformers.Qwen2_5_VLProcessor
+        vision |= {**tower, "fullatt_block_indexes": [1], "tokens_per_second": 2}
+    else:
+        config, processor = transformers.Qwen3VLConfig, transformers.Qwen3VLProcessor
+        text = _text_config(tokenizer, mrope_section=[12, 10, 10], mrope_interleaved=True)
+        text["head_dim"] = 64
+        vision |= {**tower, "deepstack_visual_indexes": [0], "num_position_embeddings": 64}
+        patch, video = 16, transformers.Qwen3VLVideoProcessor
+    token = tokenizer.convert_tokens_to_ids
+    size = {"shortest_edge": (2 * patch) ** 2, "longest_edge": 1280 * (2 * patch) ** 2}
+    return config(
+        text_config=text,
+        vision_config=vision,
+        image_token_id=token("<|image_pad|>"),
+        video_token_id=token("<|video_pad|>"),
+        vision_start_token_id=token("<|vision_start|>"),
+        vision_end_token_id=token("<|vision_end|>"),
+    ), processor(
+        image_processor=transformers.Qwen2VLImageProcessor(patch_size=patch, size=size),
+        video_processor=video(patch_size=patch, size=size),
+        tokenizer=tokenizer,
+        chat_template=_CHAT_TEMPLATE,
+    )
+
+
+def build(directory: Path, family: str = FAMILIES[0]) -> Path:
+    """Write a two-layer model of `family` with a byte-level tokenizer. "qwen2" has no MRoPE."""
+    transformers.logging.disable_progress_bar()
+    processor = _tokenizer()
+    if family == "qwen2":
+        config = transformers.Qwen2Config(**_text_config(processor))
+        auto = transformers.AutoModelForCausalLM
+    else:
+        config, processor = _vision_language(family, processor)
+        auto = transformers.AutoModelForImageTextToText
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        model = auto.from_config(config, dtype=torch.float32)
+        for name, weight in model.named_parameters():
+            # All ones would hide a norm that took the wrong weights.
+            if name.endswith(("q_norm.weight", "k_norm.weight")):
+                weight.data.uniform_(0.5, 2.0)
+    # A generated image token would be a placeholder with no image behind it.
+    model.lm_head.weight.data[-len(_SPECIAL_TOKENS) :] = 0
+    model.save_pretrained(directory)
+    processor.save_pretrained(directory)
+    return directory
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description="Write a tiny random checkpoint.")
+    parser.add_argument("directory", type=Path)
+    parser.add_argument("--family", choices=FAMILIES, default=FAMILIES[0])
+    print(build(**vars(parser.parse_args())))

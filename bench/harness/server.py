@@ -1,0 +1,145 @@
+"""Starts a real SGLang server on the loopback address, and stops what it started."""
+
+import contextlib
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import psutil
+import requests
+
+from sglang_mm_resident import _plugin, _switches
+
+HOST = "127.0.0.1"
+
+
+class ServerError(RuntimeError):
+    pass
+
+
+@dataclass(frozen=True)
+class Server:
+    port: int
+    process: subprocess.Popen[bytes]
+    log_path: Path
+
+    @property
+    def url(self) -> str:
+        return f"http://{HOST}:{self.port}"
+
+    def log(self) -> str:
+        return self.log_path.read_text(errors="replace")
+
+    def post(self, route: str, body: Any = None, **options: Any) -> requests.Response:
+        return requests.post(self.url + route, json=body, **{"timeout": 300, **options})
+
+    def info(self) -> dict[str, Any]:
+        response = requests.get(self.url + "/server_info", timeout=60)
+        response.raise_for_status()
+        return response.json()
+
+    def counters(self) -> dict[str, Any]:
+        return self.info()["mm_resident"]
+
+    def workers(self) -> list[psutil.Process]:
+        try:
+            return psutil.Process(self.process.pid).children(recursive=True)
+        except psutil.NoSuchProcess:
+            return []
+
+
+def free_port() -> int:
+    """SGLang derives further ports by adding to this one, so stay clear of the top of the range."""
+    while True:
+        with socket.socket() as probe:
+            probe.bind((HOST, 0))
+            if (port := probe.getsockname()[1]) < 55000:
+                return port
+
+
+@contextlib.contextmanager
+def serve(
+    model: str | Path,
+    flags: Sequence[str] = (),
+    *,
+    stock: bool = False,
+    env: Mapping[str, str] | None = None,
+    python: str | Path = sys.executable,
+    progress: bool = False,
+    timeout: float = 1800,
+) -> Iterator[Server]:
+    """Run our launcher, or with `stock` SGLang's own, until the block ends."""
+    environment = dict(os.environ)
+    if stock:
+        environment[_switches.PLUGIN.variable] = "0"
+        if _plugin.requested_device(flags) == "cpu":
+            environment["SGLANG_PLATFORM"] = _plugin.CPU_PLATFORM
+    environment.update(env or {})
+    launcher = "sglang.launch_server" if stock else "sglang_mm_resident.launch_server"
+    port = free_port()
+    model = Path(model).resolve() if Path(model).exists() else model
+    command = [str(python), "-m", launcher, "--model-path", str(model), *flags]
+    command += ["--host", HOST, "--port", str(port)]
+    with tempfile.NamedTemporaryFile(prefix="sglang-", suffix=".log") as log:
+        # Its own session: Ctrl-C reaches only us, and we stop the server in order.
+        process = subprocess.Popen(
+            command, env=environment, stdout=log, stderr=log, start_new_session=True
+        )
+        server = Server(port, process, Path(log.name))
+        seen: set[psutil.Process] = set()
+        try:
+            _wait_until_ready(server, seen, timeout, progress)
+            yield server
+        finally:
+            _stop(server, seen)
+
+
+def _wait_until_ready(
+    server: Server, seen: set[psutil.Process], timeout: float, progress: bool
+) -> None:
+    start = reported = time.monotonic()
+    while "The server is fired up and ready to roll" not in (log := server.log()):
+        seen.update(server.workers())
+        now = time.monotonic()
+        if server.process.poll() is not None:
+            raise ServerError(
+                f"the server exited with code {server.process.returncode}:\n{server.log()[-6000:]}"
+            )
+        if now - start > timeout:
+            raise ServerError(f"the server was not ready after {timeout:.0f} s:\n{log[-6000:]}")
+        if now - reported > 5:
+            reported = now
+            if _is_healthy(server):  # a quiet --log-level hides the ready line
+                return
+            if progress:
+                last_line = log.strip().rpartition("\n")[2][:90] or "importing SGLang"
+                print(f"  {now - start:3.0f} s  {last_line}", file=sys.stderr, flush=True)
+        time.sleep(0.2)
+
+
+def _is_healthy(server: Server) -> bool:
+    try:
+        return requests.get(server.url + "/health", timeout=3).ok
+    except requests.RequestException:
+        return False
+
+
+def _stop(server: Server, seen: set[psutil.Process]) -> None:
+    """Workers go first: a failing orphan would send SIGQUIT to init."""
+    workers = seen.union(server.workers())
+    for worker in workers:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            worker.suspend()  # so that none sees another die
+    for worker in workers:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            worker.kill()
+    server.process.kill()
+    server.process.wait()
+    psutil.wait_procs(workers, timeout=10)

@@ -1,0 +1,9 @@
+"""Flags and environments for the servers under test."""
+
+from tests.versions import NEWEST_ENV
+
+CPU = ("--device", "cpu")
+TORCH = {"TRITON_INTERPRET": "0", "OMP_NUM_THREADS": "1"}
+TRITON = TORCH | {"TRITON_INTERPRET": "1"}
+NEWEST = TRITON | NEWEST_ENV
+TWO_RANKS = {"SGLANG_CPU_OMP_THREADS_BIND": "0|1"}
