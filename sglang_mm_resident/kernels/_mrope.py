@@ -33,7 +33,7 @@ def apply_mrope(
     """Rotates q and k in place, in fp32 with one rounding.
 
     q and k are (T, heads * head_size), with any row stride. positions is (3, T), or (T,) for all
-    three axes; one outside the cache takes the nearest row. cos_sin_cache is (P, rotary), cos
+    three axes; one outside the cache takes its last row. cos_sin_cache is (P, rotary), cos
     then sin. `sections` shares the rotary / 2 pairs among time, height and width: in runs, or
     in turn if `interleaved`. `layout="glm"` is SGLang's `mrope_interleaved_glm`, and
     `layout="ernie"` is ERNIE-VL's, whose sections are height, width, time.

@@ -124,7 +124,8 @@ def _formula(case, inputs, name):
     pairs = sum(case.sections)
     pair = torch.arange(pairs)
     cache = inputs["cos_sin_cache"].double()
-    rows = inputs["positions"].expand(3, -1)[case.axes].T.clamp(0, len(cache) - 1)
+    rows = inputs["positions"].expand(3, -1)[case.axes].T
+    rows = torch.where((rows >= 0) & (rows < len(cache)), rows, len(cache) - 1)
     cos, sin = cache[rows, pair][:, None], cache[rows, pairs + pair][:, None]
     first, second = (pair, pairs + pair) if case.neox else (2 * pair, 2 * pair + 1)
     a, b = x[..., first], x[..., second]

@@ -1,0 +1,160 @@
+# mypy: allow-untyped-defs, allow-incomplete-defs
+# ruff: noqa: RUF005, SIM300
+"""The MRoPE Triton kernel: one program a token.
+
+The heads of q, then of k, form one list that is cut into tiles of ROWS heads, so that only the
+last tile has idle threads. A tile is read in up to three spans of lanes: the two halves of the
+rotary lanes (with GPT-J pairing, those lanes whole), then the lanes that do not rotate, if the
+norm or the KV write needs them. A thread holds 128 bits of each span, and so has both members
+of its pairs. Everything is loaded before anything is stored, because the compiler may not move
+a load above a store to the same tensor.
+"""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def _widen(x):
+    if x.dtype == tl.bfloat16:
+        # One instruction an element, where a plain conversion takes one and a half.
+        return (x.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)
+    else:
+        return x.to(tl.float32)
+
+
+@triton.jit
+def _q_or_k(of_q, of_k, FIRST: tl.constexpr, ROWS: tl.constexpr, Q_HEADS: tl.constexpr):
+    """For each head of the tile that starts at head FIRST, whichever of the two belongs to it.
+
+    Give it whole tiles of pointers: choosing between bare ones would lose their alignment.
+    """
+    if FIRST + ROWS <= Q_HEADS:
+        return of_q
+    elif FIRST >= Q_HEADS:
+        return of_k
+    else:
+        return tl.where(FIRST + tl.arange(0, ROWS)[:, None] < Q_HEADS, of_q, of_k)
+
+
+@triton.jit
+def _gather_angles(
+    positions, axis_stride, cache, last_row,
+    CACHE_STRIDE: tl.constexpr, AXES: tl.constexpr, PAIRS: tl.constexpr, PAIRS_PAD: tl.constexpr,
+):  # fmt: skip
+    """Each value is fetched by one thread, and shared memory hands it to the others.
+
+    So the loads are as few in any layout. AXES has two bits a pair, in 64-bit words.
+    """
+    pair = tl.arange(0, PAIRS_PAD)[None, :]
+    word = tl.full(pair.shape, AXES[0], tl.uint64)
+    for i in tl.static_range(1, len(AXES)):
+        word = tl.where(pair >= 32 * i, tl.full(pair.shape, AXES[i], tl.uint64), word)
+    axis = (word >> (pair % 32 * 2).to(tl.uint64)).to(tl.int64) & 3
+    position = tl.load(positions + axis * axis_stride)
+    # Compared as unsigned, a negative position is past the end too.
+    row = tl.minimum(position.to(tl.uint64), last_row.to(tl.uint64)).to(tl.int64)
+    # Cos and sin as one load: Triton repeats in every thread any load smaller than the program.
+    at = cache + row * CACHE_STRIDE + pair + tl.arange(0, 2)[:, None] * PAIRS
+    cos_sin = tl.load(at, mask=pair < PAIRS, other=0.0).to(tl.float32)
+    return tl.split(tl.trans(cos_sin)[None, :, :])
+
+
+@triton.jit
+def _normalise(parts, weights, eps, HEAD: tl.constexpr, NEOX: tl.constexpr):
+    # The two halves lie alike in the threads, so they share a reduction.
+    squares = parts[0] * parts[0] + parts[1] * parts[1] if NEOX else parts[0] * parts[0]
+    total = tl.sum(squares, 1, keep_dims=True)
+    if len(parts) > 1 + NEOX:
+        total += tl.sum(parts[1 + NEOX] * parts[1 + NEOX], 1, keep_dims=True)
+    scale = tl.rsqrt(total * (1.0 / HEAD) + eps)
+    scaled = ()
+    for span in tl.static_range(len(parts)):
+        scaled += (parts[span] * scale * weights[span],)
+    return scaled
+
+
+@triton.jit
+def _rotate(parts, cos, sin, NEOX: tl.constexpr):
+    if NEOX:
+        a, b = parts[0], parts[1]
+        return (a * cos - b * sin, b * cos + a * sin) + parts[2:]
+    else:
+        a, b = tl.split(tl.reshape(parts[0], (parts[0].shape[0], cos.shape[1], 2)))
+        turned = tl.join(a * cos - b * sin, b * cos + a * sin)
+        return (tl.reshape(turned, parts[0].shape),) + parts[1:]
+
+
+# These vary with the token count or while serving, and must not cause a new compilation.
+@triton.jit(
+    do_not_specialize=["axis_stride", "token_stride", "last_row", "slot_stride", "slot_count"],
+    do_not_specialize_on_alignment=["positions", "slots"],
+)
+def mrope_kernel(
+    q, k, positions, cache, q_weight, k_weight, v, key_buffer, value_buffer, slots,
+    q_stride, k_stride, axis_stride, token_stride, CACHE_STRIDE: tl.constexpr, last_row, eps,
+    v_stride, KEY_STRIDE: tl.constexpr, VALUE_STRIDE: tl.constexpr, slot_stride, slot_count,
+    Q_HEADS: tl.constexpr, K_HEADS: tl.constexpr, HEAD: tl.constexpr, PAIRS: tl.constexpr,
+    AXES: tl.constexpr, NEOX: tl.constexpr, V_WIDTH: tl.constexpr,
+    ROWS: tl.constexpr, PAIRS_PAD: tl.constexpr, SPANS: tl.constexpr, V_PAD: tl.constexpr,
+):  # fmt: skip
+    """SPANS has the first lane, the width and the padded width of each span."""
+    HEADS: tl.constexpr = Q_HEADS + K_HEADS
+    NORM: tl.constexpr = q_weight is not None
+    # Knowing the sign, the compiler needs one instruction for a 64-bit product.
+    tl.assume(q_stride >= 0)
+    tl.assume(k_stride >= 0)
+    tl.assume(axis_stride >= 0)
+    tl.assume(token_stride >= 0)
+    tl.assume(last_row >= 0)
+    token = tl.program_id(0).to(tl.int64)
+    q += token * q_stride
+    k += token * k_stride - Q_HEADS * HEAD
+    row = tl.arange(0, ROWS)[:, None]
+
+    offsets, masks, q_weights, k_weights = (), (), (), ()
+    for span in tl.static_range(len(SPANS)):
+        lane = tl.broadcast_to(tl.arange(0, SPANS[span][2])[None, :], (ROWS, SPANS[span][2]))
+        offsets += (row * HEAD + lane,)
+        masks += (lane < SPANS[span][1],)
+        if NORM:
+            # Loaded in the shape of a tile, they need no trip through shared memory.
+            q_weights += (_widen(tl.load(q_weight + lane + SPANS[span][0], masks[span], 0.0)),)
+            k_weights += (_widen(tl.load(k_weight + lane + SPANS[span][0], masks[span], 0.0)),)
+
+    pointers, loaded = (), ()
+    for first in tl.static_range(0, HEADS, ROWS):
+        for span in tl.static_range(len(SPANS)):
+            at = _q_or_k(q + offsets[span], k + offsets[span], first, ROWS, Q_HEADS)
+            at += first * HEAD + SPANS[span][0]
+            pointers += (at,)
+            loaded += (tl.load(at, masks[span] & (first + row < HEADS), 0.0),)
+    if V_WIDTH > 0:
+        slot = tl.load(slots + token * slot_stride).to(tl.int64)
+        live = (slot > 0) & (slot < slot_count)
+        key_buffer += slot * KEY_STRIDE - Q_HEADS * HEAD
+        v_lane = tl.arange(0, V_PAD)
+        values = tl.load(v + token * v_stride + v_lane, v_lane < V_WIDTH)
+    positions += token * token_stride
+    cos, sin = _gather_angles(
+        positions, axis_stride, cache, last_row, CACHE_STRIDE, AXES, PAIRS, PAIRS_PAD
+    )
+
+    for first in tl.static_range(0, HEADS, ROWS):
+        parts, weights = (), ()
+        for span in tl.static_range(len(SPANS)):
+            parts += (_widen(loaded[first // ROWS * len(SPANS) + span]),)
+            if NORM:
+                weights += (_q_or_k(q_weights[span], k_weights[span], first, ROWS, Q_HEADS),)
+        if NORM:
+            parts = _normalise(parts, weights, eps, HEAD, NEOX)
+        parts = _rotate(parts, cos, sin, NEOX)
+        for span in tl.static_range(len(SPANS)):
+            mask = masks[span] & (first + row < HEADS)
+            if NORM or SPANS[span][0] < 2 * PAIRS:
+                tl.store(pointers[first // ROWS * len(SPANS) + span], parts[span], mask)
+            if V_WIDTH > 0 and first + ROWS > Q_HEADS:
+                at = key_buffer + offsets[span] + (first * HEAD + SPANS[span][0])
+                tl.store(at, parts[span], mask & (first + row >= Q_HEADS) & live)
+    if V_WIDTH > 0:
+        tl.store(value_buffer + slot * VALUE_STRIDE + v_lane, values, live & (v_lane < V_WIDTH))

@@ -1,0 +1,63 @@
+"""Launch settings from the table that `python -m bench.kernels --tune` writes.
+
+SGLANG_MM_RESIDENT_TUNING names the file. A kernel keeps its built-in settings for any shape that
+the table lacks. Nothing is tuned while serving, and no setting depends on the token count.
+"""
+
+import dataclasses
+import functools
+import json
+import os
+from pathlib import Path
+from typing import Any, TypeVar
+
+VARIABLE = "SGLANG_MM_RESIDENT_TUNING"
+VERSION = 1
+
+# Kernel name -> shape -> setting -> value.
+Table = dict[str, dict[str, dict[str, int]]]
+Settings = TypeVar("Settings", bound=Any)
+
+
+def tuned(kernel: str, shape: str, built_in: Settings) -> Settings:
+    """The dataclass `built_in`, with whatever the table has for this kernel and shape."""
+    path = os.environ.get(VARIABLE)
+    entry = load(path).get(kernel, {}).get(shape) if path else None
+    if not entry:
+        return built_in
+    try:
+        return dataclasses.replace(built_in, **entry)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{VARIABLE}: {path}: {kernel}, {shape}: {error}") from None
+
+
+@functools.cache
+def load(path: str) -> Table:
+    try:
+        # From bytes, json detects the encoding and accepts a byte order mark.
+        document = json.loads(Path(path).read_bytes())
+    except (OSError, ValueError) as error:
+        raise ValueError(f"{VARIABLE}: cannot read {path}: {error}") from None
+    version = document.get("version") if isinstance(document, dict) else None
+    if version != VERSION:
+        raise ValueError(
+            f"{VARIABLE}: {path} has version {version!r}, but this release reads version {VERSION}"
+        )
+    _check(document.get("kernels"), f"{VARIABLE}: {path}: kernels", depth=3)
+    return document["kernels"]
+
+
+def save(path: str, gpu: str, table: Table) -> None:
+    document = {"version": VERSION, "gpu": gpu, "kernels": table}
+    Path(path).write_text(json.dumps(document, indent=2) + "\n")
+
+
+def _check(node: object, where: str, depth: int) -> None:
+    if depth == 0:
+        if type(node) is not int or node < 1:
+            raise ValueError(f"{where} must be a positive integer, not {node!r}")
+    elif not isinstance(node, dict):
+        raise ValueError(f"{where} must be an object, not {node!r}")
+    else:
+        for name, child in node.items():
+            _check(child, f"{where}, {name}", depth - 1)
