@@ -138,7 +138,7 @@ def _add_line(run: Run, line: object) -> None:
     if not isinstance(line, dict):
         raise ValueError("each line must hold one JSON object")
     if "version" in line and "id" not in line:
-        if line["version"] != VERSION:
+        if line["version"] not in (VERSION, str(VERSION)):
             raise ValueError(f"results version {line['version']!r}; this release reads {VERSION}")
         if run.header or run.records:
             raise ValueError("a header belongs on the first line; are two runs joined here?")

@@ -19,9 +19,9 @@ MMMU_SCHEMA = pa.schema(
 )
 
 
-def picture(colour, *, size=(56, 56), mode="RGB", kind="PNG"):
+def picture(colour, *, kind="PNG"):
     file = io.BytesIO()
-    Image.new(mode, size, colour).save(file, kind)
+    Image.new("RGB", (56, 56), colour).save(file, kind)
     return {"bytes": file.getvalue(), "path": f"picture.{kind.lower()}"}
 
 
@@ -48,11 +48,12 @@ def write_mmmu(root, **rows_by_subject):
     return root
 
 
-def write_chartqa(root, labels=("40", "Yes", "0.25", "Spain")):
+def write_chartqa(root, image=None):
     """The first half are by humans, as on the hub."""
+    labels = ("40", "Yes", "0.25", "Spain")
     rows = [
         {
-            "image": picture((60 * index, 0, 0)),
+            "image": image or picture("red"),
             "query": f"Chart {index}?",
             "label": [label],
             "human_or_machine": int(index >= len(labels) / 2),

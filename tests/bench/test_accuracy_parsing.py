@@ -34,6 +34,7 @@ OPTIONS = {"A": "red", "B": "dark red", "C": "$1,200", "D": "It does not change.
         # Thinking.
         ("The answer is A.</think>B", "B"),
         ("<think>The answer is A.", None),
+        ("<thinking>(A)</thinking> B", "B"),
         # The last statement wins, over later mentions too.
         ("The answer is A. Wait, that is wrong. The answer is C.", "C"),
         ("The answer is A. On reflection, (C) is the correct answer.", "C"),
@@ -42,6 +43,8 @@ OPTIONS = {"A": "red", "B": "dark red", "C": "$1,200", "D": "It does not change.
         ("Answer: A because it is brighter", "A"),
         ("I would choose option D.", "D"),
         ("B is correct.", "B"),
+        ("I think it's B.", "B"),
+        ("Answer - [[B]]", "B"),
         # Letters that are words.
         ("The answer is a matter of taste.", None),
         ("Answer: A dark red", "B"),
@@ -63,12 +66,14 @@ OPTIONS = {"A": "red", "B": "dark red", "C": "$1,200", "D": "It does not change.
         # Denials and discussion.
         ("The answer is not (A).", None),
         ("It is (C), not (A).", "C"),
+        ("The answer is (B), and (A) is wrong.", "B"),
         ("(A) is incorrect, but (B) fits.", "B"),
         ("(A) fails the test, and so does (B).", None),
         ("(A) is too light. Therefore, we take (B).", "B"),
         ("The colour is (B). Others are (A) and (C).", "B"),
         # No single option.
         ("The answer is A or B.", None),
+        ("The answer is A or B depending on the light.", None),
         ("Answer: A, C", None),
         ("Answer: A/B", None),
         ("The answer is (A) red or (B) dark red.", None),

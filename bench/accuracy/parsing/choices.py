@@ -11,8 +11,10 @@ _FILLER = (
     r"|the|either|both|options?|choices?|letter),? )*"
 )
 _LABEL = r"[(\[{\"']?([A-Z])(?![\w\u00b0+=^-]|'\w)[)\]}\"']?"
-_LEADING = re.compile(rf"[-:> ]*{_FILLER}{_LABEL}")
-_FURTHER = re.compile(rf"(?:,? (?:and|or|&) |, ?| ?/ ?){_FILLER}{_LABEL}(?! [a-z])")
+_LEADING = re.compile(rf"[-:> \[]*{_FILLER}{_LABEL}")
+# "B and C" names two options; "B, and C is wrong" begins a remark on the second.
+_NO_REMARK = r"(?![)\]]? (?:is|are|was|would|does|has)\b)"
+_FURTHER = re.compile(rf"(?:,? (?:and|or|&) |, ?| ?/ ?){_FILLER}(?!I [a-z]){_LABEL}{_NO_REMARK}")
 _ALONE = re.compile(rf"{_FILLER}[(\[\"']?([A-Za-z])[)\]\"']?[.:!]?")
 # The article or the pronoun, or the first word of "E. coli".
 _WORD = re.compile(
@@ -21,7 +23,9 @@ _WORD = re.compile(
 _DENIED = re.compile(r" is (?:not|incorrect|wrong)\b")
 _SUBJECT = r"(?:\(([A-Z])\)[^().,;\n]{0,40}?|\b([A-Z])) (?:is|would be) "
 _CROWNED = re.compile(_SUBJECT + r"the (?:(?:correct|right|best|final) )?(?:answer|choice)\b")
-_ENDORSED = re.compile(_SUBJECT + r"(?:correct\b|the (?:correct|right|best) o|(?:the )?closest)")
+_ENDORSED = re.compile(
+    _SUBJECT + r"(?:correct\b|the (?:correct|right|best) o|(?:the )?(?:closest|most likely))"
+)
 
 
 def parse(response: str, options: Options, *, cut_off: bool = False) -> str | None:
@@ -58,7 +62,7 @@ def _claimed(claim: str, options: Options) -> set[str]:
         while label := _FURTHER.match(claim, end):
             letters, end = letters | {label[1]}, label.end()
         if letters & options.keys() and not _DENIED.match(claim, end):
-            return letters | set(re.findall(r" (?:or|and) \(([A-Z])\)", claim[end:]))
+            return letters | set(re.findall(rf" (?:or|and) \(([A-Z])\){_NO_REMARK}", claim[end:]))
     return mentions.favoured(claim, options)
 
 

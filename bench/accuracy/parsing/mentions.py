@@ -11,7 +11,7 @@ HEADING = re.compile(r"(?:[-*] )?(?:Option )?(?:\(([A-Z])\)|([A-Z])(?:\)|:|\.(?!
 _LETTER = re.compile(
     r"(?<![\w)])\(([A-Z])\)"
     r"|\b(?i:option|choice|answer) ([A-Z])\b"
-    r"|\b(?:is|by|in|be) ([A-Z])(?=\.?$)"
+    r"|\b(?:is|by|in|be|[Ii]t's) ([A-Z])(?=\.?$)"
 )
 _CLAUSE_END = re.compile(
     r";|,? (?:but|while|whereas|however|because|although)\b|, (?:as|since|so(?! does| is)|which)\b"

@@ -23,7 +23,7 @@ _ANNOUNCEMENT = re.compile(
     r"""(?:
         (?:(?<!wrong\ )(?<!incorrect\ )\banswer(?:\ (?:to|for)\ [\w\ ]{1,30}?)?
           | \b(?:correct|right|best|closest)\ (?:option|choice))
-        (?:"?\ ?[:=] | (?:\ (?:is|would\ be|should\ be|must\ be|will\ be)\b)\ ?:?)
+        (?:"?\ ?[:=\u2192] | \ -\  | (?:\ (?:is|would\ be|should\ be|must\ be|will\ be)\b)\ ?:?)
       | \bI(?:\ would|\ will|'d|'ll)?\ (?:choose|select|pick|go\ with)\b
       | ^\#*\ ?(?:final\ )?answer\ ?$
       | ^\#\#\#\#(?=\ ?-?[\d,.]+\ ?$)
@@ -58,7 +58,7 @@ def plain(text: str) -> str:
 
 def visible(response: str) -> str:
     """The plain text after any thinking. A thought that never ends leaves nothing."""
-    return plain(response.rpartition("</think>")[2].partition("<think>")[0])
+    return plain(re.split("<think(?:ing)?>", re.split("</think(?:ing)?>", response)[-1])[0])
 
 
 def sentences(text: str) -> list[str]:
@@ -72,8 +72,9 @@ def is_conclusion(sentence: str) -> bool:
 def statements(text: str) -> list[tuple[int, str]]:
     """Each box's content and what follows each "the answer is", with its offset, in order."""
     found = list(_boxes(text))
-    for announcement in _ANNOUNCEMENT.finditer(text):
-        rest = text[announcement.end() :].lstrip(" \n").partition("\n")[0]
+    # The bounds keep a model that repeats "Answer:" without end from taking quadratic time.
+    for announcement in list(_ANNOUNCEMENT.finditer(text))[-20:]:
+        rest = text[announcement.end() :][:1000].lstrip(" \n").partition("\n")[0]
         if rest and not _BOX.search(claim := sentences(rest)[0]):
             found.append((announcement.end(), claim))
     return sorted(found)
