@@ -155,6 +155,7 @@ def test_a_cut_off_response_counts_only_if_it_stated_its_answer():
     [
         ("mmmu", "2.83", "Answer: 2.828 A", True),
         ("mmmu", "2.83", "Answer: 2.82", False),
+        ("mmmu", "0.03", "Answer: 0.033", True),
         ("mmmu", "0.001", "Answer: 0.004", False),
         ("mmmu", "1/64", "Answer: 0.0156", True),
         ("mmmu", "2000000", "Answer: $2 million", True),

@@ -98,7 +98,8 @@ def _mentions(text: str) -> set[int]:
 
 def _numbers_match(answer: float, key: float) -> bool:
     """MMMU's two decimals, except that they may not make 0.001 equal to 0.004."""
-    return round(answer, 2) == round(key, 2) and abs(answer - key) <= 0.05 * abs(key)
+    rounded = round(key, 2)
+    return round(answer, 2) == rounded and (key == rounded or abs(answer - key) <= 0.05 * abs(key))
 
 
 TASK = Task(
