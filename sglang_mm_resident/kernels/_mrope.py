@@ -8,7 +8,7 @@ import torch
 
 from sglang_mm_resident.kernels import _mrope_torch, _mrope_triton
 from sglang_mm_resident.kernels._backend import uses_triton
-from sglang_mm_resident.kernels._mrope_call import Tensors, check
+from sglang_mm_resident.kernels._mrope_call import Geometry, Tensors, check
 
 
 def apply_mrope(
@@ -55,12 +55,17 @@ def apply_mrope(
 
 def apply_mrope_twin(*args: Any, **kwargs: Any) -> None:
     """`apply_mrope` in plain torch on any device, for checking the kernel against."""
+    _mrope_torch.rotate(*checked_call(*args, **kwargs))
+
+
+def checked_call(*args: Any, **kwargs: Any) -> tuple[Tensors, Geometry, float]:
+    """The arguments of `apply_mrope`, as either backend's `rotate` takes them."""
     call = inspect.signature(apply_mrope).bind(*args, **kwargs)
     call.apply_defaults()
     given = call.arguments | {"sections": tuple(call.arguments["sections"])}
     tensors = Tensors(*(given[name] for name in Tensors._fields))
     options = (given[name] for name in ("head_size", "sections", "interleaved", "neox", "layout"))
-    _mrope_torch.rotate(tensors, check(tensors, *options), given["norm_eps"])
+    return tensors, check(tensors, *options), given["norm_eps"]
 
 
 def _is_traced(tensor: torch.Tensor) -> bool:

@@ -1,5 +1,5 @@
 # mypy: allow-untyped-defs, allow-incomplete-defs
-# ruff: noqa: RUF005, SIM300
+# ruff: noqa: RUF005
 """The MRoPE Triton kernel: one program a token.
 
 The heads of q, then of k, form one list that is cut into tiles of ROWS heads, so that only the
