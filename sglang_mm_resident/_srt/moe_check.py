@@ -85,7 +85,7 @@ def _inputs(variant: Variant) -> tuple[torch.Tensor, torch.Tensor]:
 def _marked_outputs(x: torch.Tensor, spec: Spec) -> Quantised:
     outputs = empty_outputs(x, spec)
     for output in outputs:
-        output.untyped_storage().fill_(_UNWRITTEN)
+        output.new_empty(0, dtype=torch.uint8).set_(output.untyped_storage()).fill_(_UNWRITTEN)
     return outputs
 
 

@@ -5,12 +5,14 @@ from dataclasses import dataclass
 
 import torch
 
+from sglang_mm_resident.kernels import _tuning
 from sglang_mm_resident.kernels._silu_fp8_kernel import silu_mul_fp8_kernel
 from sglang_mm_resident.kernels._silu_fp8_spec import LARGEST_CODE, SMALLEST_PEAK, Spec
 
 # One 128-bit load of 16-bit values. Two adjacent loads a lane would each use half of every sector.
 _LANE_ELEMENTS = 8
 _FEWEST_WORKERS = 64
+TABLE_NAME = "silu_mul_fp8"
 
 
 @dataclass(frozen=True)
@@ -21,6 +23,20 @@ class Settings:
     most_blocks: int = 4
     # Few enough to be resident at once, so that none waits for another's whole share.
     programs_per_multiprocessor: int = 16
+
+    def __post_init__(self) -> None:
+        if self.warps not in (1, 2, 4):
+            raise ValueError(f"warps must be 1, 2 or 4, not {self.warps}")
+        for name, most in (("stages", 6), ("most_blocks", 4), ("programs_per_multiprocessor", 64)):
+            if not 1 <= getattr(self, name) <= most:
+                raise ValueError(f"{name} must be 1 to {most}, not {getattr(self, name)}")
+
+
+_BUILT_IN = Settings()
+
+
+def table_key(hidden: int, group_size: int) -> str:
+    return f"hidden={hidden} group_size={group_size}"
 
 
 @dataclass(frozen=True)
@@ -43,11 +59,12 @@ def launch(
     codes: torch.Tensor,
     scales: torch.Tensor,
     spec: Spec,
-    settings: Settings = Settings(),
+    settings: Settings | None = None,
     chip: Chip | None = None,
 ) -> None:
     chip = chip or chip_of(x.device)
     experts, tokens, hidden = codes.shape
+    settings = settings or _tuning.tuned(TABLE_NAME, table_key(hidden, spec.group_size), _BUILT_IN)
     groups = hidden // spec.group_size
     block_groups = settings.warps * chip.warp_lanes * _LANE_ELEMENTS // spec.group_size
     blocks, tiles = _tiling(-(-groups // block_groups), settings.most_blocks)

@@ -6,7 +6,6 @@ import os
 import subprocess
 import sys
 from collections import defaultdict
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -22,6 +21,7 @@ from sglang.srt.plugins.hook_registry import HookRegistry
 from sglang.srt.runtime_context import get_context, get_flags, get_parallel
 from sglang.version import __version__ as sglang_version
 
+from bench.harness.versions import NEWEST_ENV, NEWEST_PATH
 from bench.kernels import aot
 from sglang_mm_resident import _switches
 from sglang_mm_resident._srt import moe, moe_check, seams, status
@@ -246,11 +246,10 @@ def test_switched_off_prepare_only_reports(monkeypatch, device):
 
 
 def test_on_the_newest_sglang():
-    newest = Path(sys.prefix) / "sglang-1.0.1"
-    assert (newest / "sglang").is_dir(), "`make test` installs it"
+    assert (NEWEST_PATH / "sglang").is_dir(), "`make test` installs it"
     result = subprocess.run(
         [sys.executable, "-m", "pytest", "-q", __file__, "-k", "not newest"],
-        env=os.environ | {"PYTHONPATH": str(newest)},
+        env=os.environ | NEWEST_ENV,
         capture_output=True,
         text=True,
     )

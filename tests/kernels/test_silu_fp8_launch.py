@@ -1,0 +1,156 @@
+"""How the work is split, what it compiles to, and the launch settings."""
+
+import dataclasses
+import multiprocessing
+import os
+from collections import Counter
+from unittest import mock
+
+import pytest
+import torch
+from triton.runtime.interpreter import interpreter_builder
+
+from bench.kernels import aot, moe
+from bench.kernels.moe_contenders import H100, OURS, SGLANG, Inputs, Shape
+from bench.kernels.moe_counts import Schedule
+from bench.kernels.report import Report
+from sglang_mm_resident.kernels import _backend, _tuning, silu_mul_fp8_quant
+from sglang_mm_resident.kernels._silu_fp8_launch import (
+    TABLE_NAME,
+    Chip,
+    Settings,
+    launch,
+    table_key,
+)
+from sglang_mm_resident.kernels._silu_fp8_spec import Spec, empty_outputs
+from tests.kernels import silu_formula as f
+
+SMALL = Shape("small", experts=4, capacity=130, hidden=256)
+SPECS = [
+    Spec(),
+    Spec(32, "ue8m0_packed", alpha=1.702, limit=7.0),
+    Spec(128, "ue8m0", limit=7.0, limit_after_silu=True),
+]
+
+
+def captured(tokens, spec, chip, layout="deepgemm"):
+    x = torch.empty(256, tokens, 2 * 4224, dtype=torch.bfloat16, device="meta")
+    counts = torch.empty(256, dtype=torch.int32, device="meta")
+    outputs = empty_outputs(x, spec, layout)
+    (only,) = aot.capture(lambda: launch(x, counts, *outputs, spec, chip=chip))
+    return only
+
+
+def compile_everything():
+    report = Report()
+    moe.count(report, ["sm_90"])
+    binaries = {
+        target: [captured(8, spec, H100).compile(target).asm["ptx"] for spec in SPECS]
+        for target in moe.TARGETS
+    }
+    binaries["gfx942"] = [
+        captured(8, dataclasses.replace(spec, fp8_dtype=torch.float8_e4m3fnuz), Chip(304, 64))
+        .compile("gfx942")
+        .asm["amdgcn"]
+        for spec in SPECS
+    ]
+    variants = {
+        captured(tokens, Spec(), H100, layout).variant("sm_90")
+        for tokens in (1, 3, 16, 2048, 2**20)
+        for layout in ("deepgemm", "column_major")
+    }
+    return report, binaries, variants
+
+
+@pytest.fixture(scope="module")
+def compiled():
+    return aot.without_interpreter(compile_everything)
+
+
+def test_the_static_targets_are_met(compiled):
+    targets = compiled[0].targets
+    assert len(targets) >= 10
+    assert [str(target) for target in targets if not target.met] == []
+
+
+@pytest.mark.parametrize(
+    ("target", "expected"),
+    [
+        ("sm_90", ["cp.async.cg", "cvt.rn.satfinite.e4m3x2"]),
+        ("sm_100", ["cp.async.cg", "cvt.rn.satfinite.e4m3x2"]),
+        ("gfx942", ["_load_dwordx4", "v_cvt_pk_fp8_f32", ".vgpr_spill_count: 0"]),
+    ],
+)
+def test_it_compiles_to_wide_loads_and_hardware_conversion(compiled, target, expected):
+    for code in compiled[1][target]:
+        assert [text for text in expected if text not in code] == []
+
+
+def test_one_compiled_kernel_serves_every_token_count(compiled):
+    assert len(compiled[2]) == 1
+
+
+def codes_by_program(name, counts):
+    """How many codes each program really stores, and the longest path that the bench reports."""
+    inputs = Inputs(SMALL, "cpu")
+    inputs.counts.copy_(torch.tensor(counts))
+    call = inputs.triton_contenders()[name]
+    written, store = Counter(), interpreter_builder.create_masked_store
+
+    def counting_store(pointers, values, mask, *args):
+        if values.dtype.is_fp8():
+            written[interpreter_builder.grid_idx] += int(mask.data.sum())
+        store(pointers, values, mask, *args)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(interpreter_builder, "create_masked_store", counting_store)
+        call()
+    return written, Schedule(name, SMALL, *aot.capture(call)).longest_path(counts)
+
+
+def in_the_interpreter(function, *args):
+    if _backend.INTERPRETING:
+        return function(*args)
+    spawn = multiprocessing.get_context("spawn")
+    with mock.patch.dict(os.environ, TRITON_INTERPRET="1"), spawn.Pool(1) as pool:
+        return pool.apply(function, args)
+
+
+@pytest.mark.parametrize("name", [OURS, SGLANG])
+def test_the_reported_serial_path_is_the_real_one(name):
+    written, reported = in_the_interpreter(codes_by_program, name, [0, 0, SMALL.capacity, 0])
+    assert written.total() == SMALL.capacity * SMALL.hidden
+    assert max(written.values()) == reported <= SMALL.capacity * 128 / 8
+
+
+def test_a_tuning_table_sets_the_launch_and_keeps_the_values(monkeypatch, tmp_path, device):
+    settings = {"warps": 4, "stages": 1, "most_blocks": 1}
+    path = str(tmp_path / "table.json")
+    _tuning.save(path, "any", {TABLE_NAME: {table_key(1280, 128): settings}})
+    monkeypatch.setenv(_tuning.VARIABLE, path)
+    x, counts = f.activations(2, 3, 1280, device), torch.tensor([3, 1], device=device)
+    (only,) = aot.capture(lambda: silu_mul_fp8_quant(x, counts))
+    assert [only.kwargs[name] for name in ("num_warps", "STAGES", "BLOCKS")] == [4, 1, 1]
+    f.assert_right(silu_mul_fp8_quant(x, counts), x, counts)
+
+
+@pytest.mark.parametrize("name", [field.name for field in dataclasses.fields(Settings)])
+def test_a_setting_out_of_range_is_named(name):
+    with pytest.raises(ValueError, match=f"{name} must be"):
+        Settings(**{name: 100})
+
+
+def test_tuning_picks_the_cheapest_settings():
+    def cost(call):
+        (only,) = aot.capture(call)
+        return only.programs * (1 + abs(only.kwargs["STAGES"] - 2)) / only.kwargs["BLOCKS"]
+
+    assert moe.best_settings(Inputs(moe.WIDE, "meta"), cost) == Settings(1, 2, 4, 8)
+
+
+@pytest.mark.gpu
+def test_every_contender_is_timed():
+    report = Report()
+    moe.time_on_gpu(report, [Shape("small", 4, 128, 512)], [(4, "skewed")])
+    times = [row["median us"] for rows in report.tables.values() for row in rows]
+    assert report.notes or (len(times) >= 5 and min(times) > 0)
