@@ -1,0 +1,7 @@
+import sys
+
+from bench.serving.cli import main
+from bench.serving.errors import unwind_on_signals
+
+unwind_on_signals()
+sys.exit(main())

@@ -1,0 +1,57 @@
+"""Asks a running server what it is."""
+
+import os
+from typing import Any
+
+import requests
+
+from bench.serving.errors import ServingError
+
+# These differ between any two servers, and have no bearing on speed.
+_INCIDENTAL = {
+    *("host", "base_gpu_id", "random_seed", "api_key", "admin_api_key", "served_model_name"),
+    *("launch_command", "startup_time", "internal_states", "mm_resident"),
+}
+
+
+def server_info(url: str) -> dict[str, Any]:
+    info = _get(url, "/server_info")
+    if not {"model_path", "tokenizer_path", "version"} <= info.keys():
+        raise ServingError(f"{url} is not an SGLang server: its /server_info names no model")
+    return info
+
+
+def reads_images(url: str) -> bool:
+    return bool(_get(url, "/model_info").get("has_image_understanding"))
+
+
+def differing_settings(first: dict[str, Any], second: dict[str, Any]) -> list[str]:
+    """Names only, since a value may be a secret."""
+    names = (first.keys() | second.keys()) - _INCIDENTAL
+    names = {name for name in names if name.rpartition("_")[2] != "port"}
+    return sorted(name for name in names if first.get(name) != second.get(name))
+
+
+def _get(url: str, route: str) -> dict[str, Any]:
+    key = os.environ.get("OPENAI_API_KEY")  # the load generator reads the same variable
+    headers = {"Authorization": f"Bearer {key}"} if key else {}
+    try:
+        response = requests.get(url + route, headers=headers, timeout=60)
+    except requests.Timeout as error:
+        raise ServingError(f"{url} did not answer {route} within 60 s") from error
+    except requests.RequestException as error:
+        raise ServingError(
+            f"no server answers at {url}: it is not running, or the address or port is wrong"
+        ) from error
+    if response.status_code in (401, 403):
+        raise ServingError(f"{url} refused us: set OPENAI_API_KEY to its --api-key")
+    try:
+        body = response.json() if response.ok else None
+    except ValueError:
+        body = None
+    if not isinstance(body, dict):
+        raise ServingError(
+            f"{url} is not a working SGLang server: {route} gave HTTP {response.status_code}, "
+            f"{response.text[:80]!r}"
+        )
+    return body

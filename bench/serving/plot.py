@@ -1,0 +1,51 @@
+"""One row a metric: every round's ratio, their mean and its interval."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator, NullLocator, ScalarFormatter
+
+from bench.serving.results import Results
+from bench.serving.stats import CONFIDENCE, Estimate
+
+_COLOURS = {"better": "#0072b2", "worse": "#d55e00"}
+_NEUTRAL = "#333333"
+
+
+def draw(results: Results, estimates: Sequence[Estimate]) -> Figure:
+    setup, label = results.setup, results.setup.label("candidate")
+    figure = Figure(figsize=(9, 3.8), dpi=130, layout="constrained")
+    axes = figure.subplots()
+    axes.axvline(1, color="#999999", linewidth=1)
+    for row, each in enumerate(estimates):
+        colour = _COLOURS.get(each.verdict, _NEUTRAL)
+        below = [row + 0.22] * len(each.ratios)
+        axes.plot(each.ratios, below, "o", color="#888888", markersize=4, alpha=0.7)
+        if each.interval:
+            axes.plot(each.interval, [row, row], "|-", color=colour, linewidth=2, markersize=10)
+        axes.plot(each.ratio, row, "D", color=colour)
+        axes.annotate(
+            f"{each.ratio:.3f}\n{each.verdict}",
+            (1.02, row),
+            xycoords=("axes fraction", "data"),
+            va="center",
+            color=colour,
+        )
+    names = [
+        f"{each.metric.name}\n({'higher' if each.metric.higher_is_better else 'lower'} is better)"
+        for each in estimates
+    ]
+    axes.set_yticks(range(len(estimates)), names)
+    axes.set_ylim(len(estimates) - 0.4, -0.5)
+    axes.set_xscale("log")
+    low, high = axes.get_xlim()
+    if high / low < 10:  # a log axis would have no tick but 1
+        axes.xaxis.set_major_locator(MaxNLocator(7, steps=[1, 2, 5, 10]))
+        axes.xaxis.set_major_formatter(ScalarFormatter(useOffset=False))
+    axes.xaxis.set_minor_locator(NullLocator())
+    axes.set_xlabel(f"{label} / stock: single rounds, their mean and its {CONFIDENCE:.0%} interval")
+    axes.spines[["top", "right"]].set_visible(False)
+    model = Path(results.rounds[-1].candidate.model).name
+    figure.suptitle(f"{model}, preset {setup.preset}, rounds: {len(results.rounds)}")
+    return figure
