@@ -17,7 +17,7 @@ import torch
 from bench.kernels.report import Report
 from sglang_mm_resident.kernels import _backend, _tuning
 
-SUITES = ("mrope",)
+SUITES = ("mrope", "moe")
 JSON_VERSION = 1
 
 

@@ -130,7 +130,7 @@ def tune(
 ) -> dict[str, dict[str, dict[str, int]]]:
     """One setting must serve every token count, so the best geometric mean over TOKENS wins."""
     table = {}
-    for shape in (split for shape in shapes for split in _tensor_parallel_splits(shape)):
+    for shape in (split for whole in shapes for split in _tensor_parallel_splits(whole)):
         sizes = [Inputs(shape, tokens, device).our_keywords().values() for tokens in TOKENS]
         for variant in zip(*sizes, strict=True):
             calls = [_mrope.checked_call(**keywords) for keywords in variant]

@@ -1,5 +1,6 @@
 """Counts the work in a compiled NVIDIA kernel, from its machine code (SASS)."""
 
+import functools
 import re
 import subprocess
 import tempfile
@@ -94,6 +95,7 @@ class Listing:
         return Counts(total, loads, stores, self.registers, self.spill_bytes)
 
 
+@functools.cache
 def disassemble(cubin: bytes) -> Listing:
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(cubin)

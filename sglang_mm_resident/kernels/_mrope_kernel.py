@@ -13,14 +13,7 @@ a load above a store to the same tensor.
 import triton
 import triton.language as tl
 
-
-@triton.jit
-def _widen(x):
-    if x.dtype == tl.bfloat16:
-        # One instruction an element, where a plain conversion takes one and a half.
-        return (x.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)
-    else:
-        return x.to(tl.float32)
+from sglang_mm_resident.kernels._mrope_angles import load_angles, widen
 
 
 @triton.jit
@@ -35,29 +28,6 @@ def _q_or_k(of_q, of_k, FIRST: tl.constexpr, ROWS: tl.constexpr, Q_HEADS: tl.con
         return of_k
     else:
         return tl.where(FIRST + tl.arange(0, ROWS)[:, None] < Q_HEADS, of_q, of_k)
-
-
-@triton.jit
-def _gather_angles(
-    positions, axis_stride, cache, last_row,
-    CACHE_STRIDE: tl.constexpr, AXES: tl.constexpr, PAIRS: tl.constexpr, PAIRS_PAD: tl.constexpr,
-):  # fmt: skip
-    """Each value is fetched by one thread, and shared memory hands it to the others.
-
-    So the loads are as few in any layout. AXES has two bits a pair, in 64-bit words.
-    """
-    pair = tl.arange(0, PAIRS_PAD)[None, :]
-    word = tl.full(pair.shape, AXES[0], tl.uint64)
-    for i in tl.static_range(1, len(AXES)):
-        word = tl.where(pair >= 32 * i, tl.full(pair.shape, AXES[i], tl.uint64), word)
-    axis = (word >> (pair % 32 * 2).to(tl.uint64)).to(tl.int64) & 3
-    position = tl.load(positions + axis * axis_stride)
-    # Compared as unsigned, a negative position is past the end too.
-    row = tl.minimum(position.to(tl.uint64), last_row.to(tl.uint64)).to(tl.int64)
-    # Cos and sin as one load: Triton repeats in every thread any load smaller than the program.
-    at = cache + row * CACHE_STRIDE + pair + tl.arange(0, 2)[:, None] * PAIRS
-    cos_sin = tl.load(at, mask=pair < PAIRS, other=0.0).to(tl.float32)
-    return tl.split(tl.trans(cos_sin)[None, :, :])
 
 
 @triton.jit
@@ -95,7 +65,7 @@ def mrope_kernel(
     q_stride, k_stride, axis_stride, token_stride, CACHE_STRIDE: tl.constexpr, last_row, eps,
     v_stride, KEY_STRIDE: tl.constexpr, VALUE_STRIDE: tl.constexpr, slot_stride, slot_count,
     Q_HEADS: tl.constexpr, K_HEADS: tl.constexpr, HEAD: tl.constexpr, PAIRS: tl.constexpr,
-    AXES: tl.constexpr, NEOX: tl.constexpr, V_WIDTH: tl.constexpr,
+    AXES: tl.constexpr, RUN: tl.constexpr, NEOX: tl.constexpr, V_WIDTH: tl.constexpr,
     ROWS: tl.constexpr, PAIRS_PAD: tl.constexpr, SPANS: tl.constexpr, V_PAD: tl.constexpr,
 ):  # fmt: skip
     """SPANS has the first lane, the width and the padded width of each span."""
@@ -119,8 +89,8 @@ def mrope_kernel(
         masks += (lane < SPANS[span][1],)
         if NORM:
             # Loaded in the shape of a tile, they need no trip through shared memory.
-            q_weights += (_widen(tl.load(q_weight + lane + SPANS[span][0], masks[span], 0.0)),)
-            k_weights += (_widen(tl.load(k_weight + lane + SPANS[span][0], masks[span], 0.0)),)
+            q_weights += (widen(tl.load(q_weight + lane + SPANS[span][0], masks[span], 0.0)),)
+            k_weights += (widen(tl.load(k_weight + lane + SPANS[span][0], masks[span], 0.0)),)
 
     pointers, loaded = (), ()
     for first in tl.static_range(0, HEADS, ROWS):
@@ -136,14 +106,15 @@ def mrope_kernel(
         v_lane = tl.arange(0, V_PAD)
         values = tl.load(v + token * v_stride + v_lane, v_lane < V_WIDTH)
     positions += token * token_stride
-    cos, sin = _gather_angles(
-        positions, axis_stride, cache, last_row, CACHE_STRIDE, AXES, PAIRS, PAIRS_PAD
-    )
+    cos, sin = load_angles(
+        positions, axis_stride, cache, last_row, CACHE_STRIDE, AXES, RUN, PAIRS, PAIRS_PAD, ROWS,
+        NEOX and q.dtype == cache.dtype,
+    )  # fmt: skip
 
     for first in tl.static_range(0, HEADS, ROWS):
         parts, weights = (), ()
         for span in tl.static_range(len(SPANS)):
-            parts += (_widen(loaded[first // ROWS * len(SPANS) + span]),)
+            parts += (widen(loaded[first // ROWS * len(SPANS) + span]),)
             if NORM:
                 weights += (_q_or_k(q_weights[span], k_weights[span], first, ROWS, Q_HEADS),)
         if NORM:

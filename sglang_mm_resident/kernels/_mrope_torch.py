@@ -46,7 +46,9 @@ def _rotate_block(
     shares = work.split_with_sizes((q_heads, k_heads), 1)
     for x, share, weight in zip((q, k), shares, weights, strict=True):
         share.copy_(
-            x if weight is None else torch.rms_norm(x.float(), [lanes], weight.float(), eps)
+            x
+            if weight is None
+            else torch.rms_norm(x.float(), [lanes], weight.detach().float(), eps)
         )
 
     if neox:

@@ -8,12 +8,13 @@ import torch
 from triton import next_power_of_2
 
 from sglang_mm_resident.kernels import _tuning
+from sglang_mm_resident.kernels._mrope_angles import pack_axes
 from sglang_mm_resident.kernels._mrope_call import Geometry, Tensors
 from sglang_mm_resident.kernels._mrope_kernel import mrope_kernel
 
 WARP_CHOICES = (1, 2, 4, 8)
 _VECTOR_BYTES = 16
-# The fewest warps that keep a thread to ten vectors. Each warp repeats about 85 instructions of
+# The fewest warps that keep a thread to ten vectors. Each warp repeats about 75 instructions of
 # set-up, but one that holds more than this is slow to finish and short of registers.
 _VECTORS_A_THREAD = 10
 
@@ -71,15 +72,13 @@ def _plan(
     spans = _spans(g)
     warp_lanes = (64 if amd else 32) * _VECTOR_BYTES // g.dtype.itemsize
     if settings is None:
-        needed = heads * sum(padded for _, _, padded in spans) / (warp_lanes * _VECTORS_A_THREAD)
+        # Without the norm, only k's heads load the lanes that do not rotate.
+        lanes = sum(n * (heads if g.norm or at < 2 * pairs else g.k_heads) for at, _, n in spans)
+        needed = lanes / (warp_lanes * _VECTORS_A_THREAD)
         built_in = Settings(next((n for n in WARP_CHOICES if n >= needed), WARP_CHOICES[-1]))
         settings = _tuning.tuned("mrope", table_key(g), built_in)
     rows = min(max(settings.warps * warp_lanes // spans[0][2], 1), next_power_of_2(heads))
-    axis_words = tuple(
-        sum(axis << 2 * pair for pair, axis in enumerate(g.axes[first : first + 32]))
-        for first in range(0, pairs, 32)
-    )
-    constants = (g.q_heads, g.k_heads, g.head_size, pairs, axis_words, g.neox, g.v_width)
+    constants = (g.q_heads, g.k_heads, g.head_size, pairs, *pack_axes(g.axes), g.neox, g.v_width)
     padding = (rows, next_power_of_2(pairs), spans, next_power_of_2(g.v_width))
     # Left to save registers, NVIDIA's assembler holds some loads back until others have arrived.
     options = {"num_warps": settings.warps} | ({} if amd else {"maxnreg": 255})

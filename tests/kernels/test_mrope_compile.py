@@ -1,0 +1,84 @@
+"""The MRoPE kernel, compiled for real GPUs from the wrapper's real launches."""
+
+from unittest import mock
+
+import pytest
+import torch
+
+from bench.kernels import aot
+from sglang_mm_resident.kernels import apply_mrope
+from tests.kernels.mrope_cases import CASES, make_call
+
+CPU = torch.device("cpu")
+FUSED = {"norm": True, "kv_write": True}
+# Between them, these take every branch of the kernel.
+BUILDS = {
+    "plain": ("qwen2.5-vl-7b", torch.bfloat16, {}),
+    "fp32-cache": ("qwen2.5-vl-7b", torch.bfloat16, {"cache_dtype": torch.float32} | FUSED),
+    "interleaved": ("qwen3-vl", torch.bfloat16, FUSED),
+    "gptj": ("glm-4.1v", torch.float16, {"kv_write": True}),
+    "partial": ("qwen3.5", torch.bfloat16, FUSED),
+    "padded": ("head-192", torch.float32, {}),
+}
+
+
+def launch_of(call, target):
+    with mock.patch.object(torch.version, "hip", "7" if target == "gfx942" else None):
+        (launch,) = aot.capture(lambda: apply_mrope(**call))
+    return launch
+
+
+def build_all():
+    results = {}
+    for name, (case, dtype, options) in BUILDS.items():
+        call, _ = make_call(CASES[case], CPU, dtype, **options)
+        for target in aot.NVIDIA_TARGETS:
+            results[name, target] = launch_of(call, target).count(target)
+        results[name, "gfx942"] = launch_of(call, "gfx942").compile("gfx942").asm["amdgcn"]
+    return results, {target: variants_while_serving(target) for target in aot.TARGETS}
+
+
+def variants_while_serving(target):
+    variants = set()
+    for tokens in (1, 2, 7, 16, 17, 64):
+        call, _ = make_call(CASES["qwen3-vl"], CPU, torch.bfloat16, **FUSED)
+        qkv = torch.empty(tokens, 6144, dtype=torch.bfloat16)
+        call["q"], call["k"], call["v"] = qkv.split([4096, 1024, 1024], dim=1)
+        call["cos_sin_cache"] = call["cos_sin_cache"][:tokens]
+        for name in ("key_buffer", "value_buffer"):
+            call[name] = call[name].new_empty(tokens, 8, 128)
+        wide = torch.empty(3, 128, dtype=torch.long)
+        window = wide[:, tokens : 2 * tokens]
+        for positions in (window, window.clone(), window[0], window.T.contiguous().T):
+            call |= {"positions": positions, "slots": window[1]}
+            variants.add(launch_of(call, target).variant(target))
+    return variants
+
+
+@pytest.fixture(scope="module")
+def built():
+    return aot.without_interpreter(build_all)
+
+
+@pytest.mark.parametrize("target", aot.NVIDIA_TARGETS)
+@pytest.mark.parametrize("name", BUILDS)
+def test_nvidia_code_has_no_spills_and_only_128_bit_stores(built, name, target):
+    counts = built[0][name, target]
+    assert counts.spill_bytes == 0
+    assert set(counts.stores) == {128}
+    # The KV write stores k twice.
+    assert counts.loads[128] >= 0.8 * counts.stores[128]
+
+
+@pytest.mark.parametrize("name", BUILDS)
+def test_amd_code_has_no_spills_and_128_bit_accesses(built, name):
+    code = built[0][name, "gfx942"]
+    assert ".vgpr_spill_count: 0" in code
+    assert "load_dwordx4" in code
+    assert "store_dwordx4" in code
+    assert "store_short" not in code
+
+
+@pytest.mark.parametrize("target", aot.TARGETS)
+def test_one_compiled_kernel_serves_every_token_count(built, target):
+    assert len(built[1][target]) == 1

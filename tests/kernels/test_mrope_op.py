@@ -1,0 +1,125 @@
+"""`apply_mrope` as an operator: its errors, and how tracers and graph capture see it."""
+
+import pytest
+import torch
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from bench.kernels import aot
+from sglang_mm_resident.kernels import _backend, apply_mrope
+from sglang_mm_resident.kernels._mrope import apply_mrope_twin, checked_call
+from tests.kernels.mrope_cases import CASES, kernel_and_twin, make_call, run_and_judge
+
+CASE = CASES["head-64"]
+FUSED = {"norm": True, "kv_write": True}
+
+BAD_CALLS = [
+    ("q", lambda q: q.unflatten(1, (-1, 64)), r"q must be \(tokens, heads \* head_size\)"),
+    ("q", lambda q: q[:, :100], "q is 100 wide, not a multiple of head_size 64"),
+    ("q", lambda q: q[:, ::2], "each row of q must be contiguous"),
+    ("q", lambda q: q[:1].expand(3, -1), "the rows of q overlap"),
+    ("q", torch.Tensor.double, "q must be torch.float16 or .*, not torch.float64"),
+    ("k", torch.Tensor.half, "k must be torch.float32, not torch.float16"),
+    ("k", lambda k: k[:2], "k has 2 tokens, but q has 3"),
+    ("k", lambda k: k[:, :0], r"k must be \(tokens"),
+    ("head_size", lambda _: 0, "head_size must be a positive integer"),
+    ("head_size", lambda _: 32, "cos_sin_cache is 64 wide, more than head_size 32"),
+    ("positions", torch.Tensor.float, "positions must be torch.int32 or torch.int64"),
+    ("positions", lambda p: p[:2], r"positions must have shape \(3, 3\) or \(3,\), not \(2, 3\)"),
+    ("positions", lambda p: p.to("meta"), "positions is on meta"),
+    ("cos_sin_cache", lambda c: c[:0], "cos_sin_cache must be .* not empty"),
+    ("cos_sin_cache", lambda c: c[:, :63], "even rotary size"),
+    ("cos_sin_cache", torch.Tensor.long, "cos_sin_cache must be torch.float16"),
+    ("cos_sin_cache", torch.Tensor.t, "each row of cos_sin_cache must be contiguous"),
+    ("sections", lambda _: [16, 24, 24], r"three sizes that sum to 32, .* not \[16, 24, 24\]"),
+    ("sections", lambda _: [16, 16], "three sizes"),
+    ("sections", lambda _: [-8, 20, 20], "three sizes"),
+    ("layout", lambda _: "qwen", "layout must be None, 'glm' or 'ernie', not 'qwen'"),
+    ("layout", lambda _: "ernie", "equal height and width sections"),
+    ("k_norm_weight", lambda _: None, "missing: k_norm_weight"),
+    ("q_norm_weight", lambda w: w[:32], r"q_norm_weight must have shape \(64,\)"),
+    ("q_norm_weight", lambda w: w.repeat(2)[::2], "q_norm_weight must be contiguous"),
+    ("slots", lambda _: None, "missing: slots"),
+    ("slots", lambda s: s[:2], r"slots must have shape \(3,\)"),
+    ("v", torch.Tensor.half, "v must be torch.float32"),
+    ("key_buffer", torch.Tensor.half, "key_buffer must be torch.float32"),
+    ("key_buffer", lambda b: b[:, :1], "key_buffer must be .* 128 elements a slot"),
+    ("key_buffer", lambda b: b.transpose(1, 2), "each row of key_buffer must be contiguous"),
+    ("value_buffer", lambda b: b[:4], "the same number of slots"),
+]
+
+
+@kernel_and_twin
+@pytest.mark.parametrize(("name", "spoil", "message"), BAD_CALLS)
+def test_a_bad_call_names_its_cause_even_after_a_good_one(rotate, name, spoil, message, device):
+    call, _ = make_call(CASE, device, torch.float32, **FUSED)
+    checked_call(**call)
+    with pytest.raises(ValueError, match=message):
+        rotate(**call | {name: spoil(call[name])})
+
+
+@pytest.mark.parametrize(("tokens", "launches"), [(0, 0), (1, 1), (5, 1)])
+def test_everything_is_one_launch(tokens, launches, device):
+    call, _ = make_call(CASE, device, torch.bfloat16, tokens=tokens, **FUSED)
+    assert len(aot.capture(lambda: apply_mrope(**call))) == launches
+
+
+def test_a_device_without_triton_gets_the_twin(monkeypatch):
+    monkeypatch.setattr(_backend, "INTERPRETING", False)
+    monkeypatch.setattr("sglang_mm_resident.kernels._mrope_triton.mrope_kernel", None)
+    call, _ = make_call(CASE, torch.device("cpu"), torch.bfloat16, **FUSED)
+    call["q_norm_weight"] = torch.nn.Parameter(call["q_norm_weight"])
+    run_and_judge(apply_mrope, CASE, call)
+
+
+def test_the_twin_reads_no_value_on_the_host():
+    call, _ = make_call(CASE, torch.device("cpu"), torch.bfloat16, **FUSED)
+    # A meta tensor has no values, so any sync would raise.
+    call = {name: x.to("meta") if torch.is_tensor(x) else x for name, x in call.items()}
+    assert apply_mrope_twin(**call) is None
+
+
+def test_the_twin_is_right_across_its_blocks(monkeypatch):
+    monkeypatch.setattr("sglang_mm_resident.kernels._mrope_torch._CPU_BLOCK", 3000)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
+    call, _ = make_call(CASE, torch.device("cpu"), torch.bfloat16, tokens=8, **FUSED)
+    run_and_judge(apply_mrope_twin, CASE, call)
+
+
+@pytest.mark.parametrize("fused", [{}, FUSED], ids=["plain", "fused"])
+def test_under_torch_compile_the_tensors_really_change(fused, device):
+    def layer(qkv, call):
+        q, k, v = (qkv + 0).split([896, 128, 128], dim=1)
+        apply_mrope(**call | {"q": q, "k": k} | ({"v": v} if fused else {}))
+        return q * 1, k * 1
+
+    def rotate(q, k, **call):
+        qkv = torch.cat([q, k, call.get("v", k)], dim=1)
+        for target, result in zip((q, k), compiled(qkv, call), strict=True):
+            target.copy_(result)
+
+    # This backend makes the graph functional, so it drops any mutation that is not declared.
+    compiled = torch.compile(layer, backend="aot_eager", fullgraph=True)
+    for tokens in (2, 3):
+        call, _ = make_call(CASE, device, torch.bfloat16, tokens=tokens, **fused)
+        for name in {"key_buffer", "value_buffer"} & call.keys():
+            call[name] = call[name].clone()
+        run_and_judge(rotate, CASE, call)
+
+
+def test_a_trace_records_the_op(device):
+    call, _ = make_call(CASE, device, torch.bfloat16)
+    graph = make_fx(lambda q: apply_mrope(**call | {"q": q}))(call["q"]).graph
+    targets = [node.target for node in graph.nodes if node.op == "call_function"]
+    assert targets == [torch.ops.sglang_mm_resident.apply_mrope.default]
+
+
+@pytest.mark.gpu
+def test_a_captured_graph_replays_on_new_values(device):
+    call, _ = make_call(CASE, device, torch.bfloat16, **FUSED)
+    apply_mrope(**call)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        apply_mrope(**call)
+    call["positions"].copy_(call["positions"].flip(1))
+    call["slots"].copy_(call["slots"].flip(0))
+    run_and_judge(lambda **_: graph.replay(), CASE, call)
