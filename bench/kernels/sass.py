@@ -4,7 +4,7 @@ import functools
 import re
 import subprocess
 import tempfile
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -80,7 +80,7 @@ class Listing:
         if len(trips) != len(loops):
             raise ValueError(f"the kernel has {len(loops)} loops, but {len(trips)} trip counts")
         total = 0.0
-        accesses: dict[str, dict[int, float]] = {"LDG": Counter(), "STG": Counter()}
+        accesses: dict[str, dict[int, float]] = {"LDG": defaultdict(int), "STG": defaultdict(int)}
         for each in self.instructions:
             runs = warps
             for loop, times in zip(loops, trips, strict=True):

@@ -62,7 +62,8 @@ def checked_call(*args: Any, **kwargs: Any) -> tuple[Tensors, Geometry, float]:
     """The arguments of `apply_mrope`, as either backend's `rotate` takes them."""
     call = inspect.signature(apply_mrope).bind(*args, **kwargs)
     call.apply_defaults()
-    given = call.arguments | {"sections": tuple(call.arguments["sections"])}
+    given = call.arguments
+    given["sections"] = tuple(given["sections"])
     tensors = Tensors(*(given[name] for name in Tensors._fields))
     options = (given[name] for name in ("head_size", "sections", "interleaved", "neox", "layout"))
     return tensors, check(tensors, *options), given["norm_eps"]

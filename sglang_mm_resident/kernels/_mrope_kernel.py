@@ -1,11 +1,11 @@
-# mypy: allow-untyped-defs, allow-incomplete-defs
+# mypy: allow-untyped-defs, allow-incomplete-defs, disable-error-code="assignment"
 # ruff: noqa: RUF005
 """The MRoPE Triton kernel: one program a token.
 
 The heads of q, then of k, form one list that is cut into tiles of ROWS heads, so that only the
-last tile has idle threads. A tile is read in up to three spans of lanes: the two halves of the
-rotary lanes (with GPT-J pairing, those lanes whole), then the lanes that do not rotate, if the
-norm or the KV write needs them. A thread holds 128 bits of each span, and so has both members
+last tile has idle threads. A tile is read in spans of equal width: the two halves of the rotary
+lanes (with GPT-J pairing, those lanes whole), then the lanes that do not rotate, if the norm or
+the KV write needs them. A thread holds the same 128 bits of each span, and so has both members
 of its pairs. Everything is loaded before anything is stored, because the compiler may not move
 a load above a store to the same tensor.
 """
@@ -31,13 +31,11 @@ def _q_or_k(of_q, of_k, FIRST: tl.constexpr, ROWS: tl.constexpr, Q_HEADS: tl.con
 
 
 @triton.jit
-def _normalise(parts, weights, eps, HEAD: tl.constexpr, NEOX: tl.constexpr):
-    # The two halves lie alike in the threads, so they share a reduction.
-    squares = parts[0] * parts[0] + parts[1] * parts[1] if NEOX else parts[0] * parts[0]
-    total = tl.sum(squares, 1, keep_dims=True)
-    if len(parts) > 1 + NEOX:
-        total += tl.sum(parts[1 + NEOX] * parts[1 + NEOX], 1, keep_dims=True)
-    scale = tl.rsqrt(total * (1.0 / HEAD) + eps)
+def _normalise(parts, weights, eps, HEAD: tl.constexpr):
+    squares = parts[0] * parts[0]
+    for span in tl.static_range(1, len(parts)):
+        squares += parts[span] * parts[span]
+    scale = tl.rsqrt(tl.sum(squares, 1, keep_dims=True) * (1.0 / HEAD) + eps)
     scaled = ()
     for span in tl.static_range(len(parts)):
         scaled += (parts[span] * scale * weights[span],)
@@ -68,7 +66,7 @@ def mrope_kernel(
     AXES: tl.constexpr, RUN: tl.constexpr, NEOX: tl.constexpr, V_WIDTH: tl.constexpr,
     ROWS: tl.constexpr, PAIRS_PAD: tl.constexpr, SPANS: tl.constexpr, V_PAD: tl.constexpr,
 ):  # fmt: skip
-    """SPANS has the first lane, the width and the padded width of each span."""
+    """SPANS has the first lane of each span, and how many of its lanes are in use."""
     HEADS: tl.constexpr = Q_HEADS + K_HEADS
     NORM: tl.constexpr = q_weight is not None
     # Knowing the sign, the compiler needs one instruction for a 64-bit product.
@@ -81,24 +79,24 @@ def mrope_kernel(
     q += token * q_stride
     k += token * k_stride - Q_HEADS * HEAD
     row = tl.arange(0, ROWS)[:, None]
+    WIDTH: tl.constexpr = PAIRS_PAD if NEOX else 2 * PAIRS_PAD
+    lane = tl.broadcast_to(tl.arange(0, WIDTH)[None, :], (ROWS, WIDTH))
+    offsets = row * HEAD + lane
 
-    offsets, masks, q_weights, k_weights = (), (), (), ()
+    masks, q_weights, k_weights = (), (), ()
     for span in tl.static_range(len(SPANS)):
-        lane = tl.broadcast_to(tl.arange(0, SPANS[span][2])[None, :], (ROWS, SPANS[span][2]))
-        offsets += (row * HEAD + lane,)
         masks += (lane < SPANS[span][1],)
         if NORM:
             # Loaded in the shape of a tile, they need no trip through shared memory.
-            q_weights += (widen(tl.load(q_weight + lane + SPANS[span][0], masks[span], 0.0)),)
-            k_weights += (widen(tl.load(k_weight + lane + SPANS[span][0], masks[span], 0.0)),)
+            q_weights += (tl.load(q_weight + lane + SPANS[span][0], masks[span], 0.0),)
+            k_weights += (tl.load(k_weight + lane + SPANS[span][0], masks[span], 0.0),)
 
-    pointers, loaded = (), ()
+    starts, loaded = (), ()
     for first in tl.static_range(0, HEADS, ROWS):
+        start = _q_or_k(q + offsets, k + offsets, first, ROWS, Q_HEADS) + first * HEAD
+        starts += (start,)
         for span in tl.static_range(len(SPANS)):
-            at = _q_or_k(q + offsets[span], k + offsets[span], first, ROWS, Q_HEADS)
-            at += first * HEAD + SPANS[span][0]
-            pointers += (at,)
-            loaded += (tl.load(at, masks[span] & (first + row < HEADS), 0.0),)
+            loaded += (tl.load(start + SPANS[span][0], masks[span] & (first + row < HEADS), 0.0),)
     if V_WIDTH > 0:
         slot = tl.load(slots + token * slot_stride).to(tl.int64)
         live = (slot > 0) & (slot < slot_count)
@@ -116,16 +114,17 @@ def mrope_kernel(
         for span in tl.static_range(len(SPANS)):
             parts += (widen(loaded[first // ROWS * len(SPANS) + span]),)
             if NORM:
-                weights += (_q_or_k(q_weights[span], k_weights[span], first, ROWS, Q_HEADS),)
+                of_q, of_k = widen(q_weights[span]), widen(k_weights[span])
+                weights += (_q_or_k(of_q, of_k, first, ROWS, Q_HEADS),)
         if NORM:
-            parts = _normalise(parts, weights, eps, HEAD, NEOX)
+            parts = _normalise(parts, weights, eps, HEAD)
         parts = _rotate(parts, cos, sin, NEOX)
         for span in tl.static_range(len(SPANS)):
             mask = masks[span] & (first + row < HEADS)
             if NORM or SPANS[span][0] < 2 * PAIRS:
-                tl.store(pointers[first // ROWS * len(SPANS) + span], parts[span], mask)
+                tl.store(starts[first // ROWS] + SPANS[span][0], parts[span], mask)
             if V_WIDTH > 0 and first + ROWS > Q_HEADS:
-                at = key_buffer + offsets[span] + (first * HEAD + SPANS[span][0])
+                at = key_buffer + offsets + (first * HEAD + SPANS[span][0])
                 tl.store(at, parts[span], mask & (first + row >= Q_HEADS) & live)
     if V_WIDTH > 0:
         tl.store(value_buffer + slot * VALUE_STRIDE + v_lane, values, live & (v_lane < V_WIDTH))

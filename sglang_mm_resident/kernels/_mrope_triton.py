@@ -69,15 +69,16 @@ def _plan(
 ) -> tuple[tuple[Any, ...], dict[str, int]]:
     """The kernel's trailing constants, and its compiler options."""
     g, heads, pairs = geometry, geometry.q_heads + geometry.k_heads, len(geometry.axes)
-    spans = _spans(g)
+    width = next_power_of_2(pairs if g.neox else 2 * pairs)
+    spans = _spans(g, width)
     warp_lanes = (64 if amd else 32) * _VECTOR_BYTES // g.dtype.itemsize
     if settings is None:
         # Without the norm, only k's heads load the lanes that do not rotate.
-        lanes = sum(n * (heads if g.norm or at < 2 * pairs else g.k_heads) for at, _, n in spans)
+        lanes = width * sum(heads if g.norm or at < 2 * pairs else g.k_heads for at, _ in spans)
         needed = lanes / (warp_lanes * _VECTORS_A_THREAD)
         built_in = Settings(next((n for n in WARP_CHOICES if n >= needed), WARP_CHOICES[-1]))
         settings = _tuning.tuned("mrope", table_key(g), built_in)
-    rows = min(max(settings.warps * warp_lanes // spans[0][2], 1), next_power_of_2(heads))
+    rows = min(max(settings.warps * warp_lanes // width, 1), next_power_of_2(heads))
     constants = (g.q_heads, g.k_heads, g.head_size, pairs, *pack_axes(g.axes), g.neox, g.v_width)
     padding = (rows, next_power_of_2(pairs), spans, next_power_of_2(g.v_width))
     # Left to save registers, NVIDIA's assembler holds some loads back until others have arrived.
@@ -85,10 +86,10 @@ def _plan(
     return constants + padding, options
 
 
-def _spans(geometry: Geometry) -> tuple[tuple[int, int, int], ...]:
-    """The first lane, the width and the padded width of each span of a head."""
-    pairs = len(geometry.axes)
+def _spans(geometry: Geometry, width: int) -> tuple[tuple[int, int], ...]:
+    """The first lane of each span of a head, and how many of its `width` lanes are in use."""
+    pairs, size = len(geometry.axes), geometry.head_size
     spans = [(0, pairs), (pairs, pairs)] if geometry.neox else [(0, 2 * pairs)]
-    if geometry.head_size > 2 * pairs and (geometry.norm or geometry.v_width):
-        spans.append((2 * pairs, geometry.head_size - 2 * pairs))
-    return tuple((first, width, next_power_of_2(width)) for first, width in spans)
+    if geometry.norm or geometry.v_width:
+        spans += [(first, min(width, size - first)) for first in range(2 * pairs, size, width)]
+    return tuple(spans)
