@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator, NullLocator, ScalarFormatter
+from matplotlib.ticker import LogLocator, MaxNLocator, NullLocator
 
 from bench.serving.results import Results
 from bench.serving.stats import CONFIDENCE, Estimate
@@ -38,14 +39,22 @@ def draw(results: Results, estimates: Sequence[Estimate]) -> Figure:
     ]
     axes.set_yticks(range(len(estimates)), names)
     axes.set_ylim(len(estimates) - 0.4, -0.5)
-    axes.set_xscale("log")
-    low, high = axes.get_xlim()
-    if high / low < 10:  # a log axis would have no tick but 1
-        axes.xaxis.set_major_locator(MaxNLocator(7, steps=[1, 2, 5, 10]))
-        axes.xaxis.set_major_formatter(ScalarFormatter(useOffset=False))
-    axes.xaxis.set_minor_locator(NullLocator())
+    _scale(axes, [ratio for each in estimates for ratio in each.ratios])
     axes.set_xlabel(f"{label} / stock: single rounds, their mean and its {CONFIDENCE:.0%} interval")
     axes.spines[["top", "right"]].set_visible(False)
     model = Path(results.rounds[-1].candidate.model).name
-    figure.suptitle(f"{model}, preset {setup.preset}, rounds: {len(results.rounds)}")
+    gpu = "" if setup.urls else f"; GPU: {results.machine.get('gpu')}"
+    figure.suptitle(f"{model}{gpu}; preset {setup.preset}; rounds: {len(results.rounds)}")
     return figure
+
+
+def _scale(axes: Axes, ratios: list[float]) -> None:
+    """Logarithmic. An interval from few rounds can be vast; it then runs off the edge."""
+    axes.set_xscale("log")
+    low, high = axes.get_xlim()
+    low, high = axes.set_xlim(max(low, min(1, *ratios) / 2), min(high, max(1, *ratios) * 2))
+    narrow = high / low < 5  # a log axis would have hardly a tick but 1
+    ticks = MaxNLocator(7, steps=[1, 2, 5, 10]) if narrow else LogLocator(subs=(1, 2, 5))
+    axes.xaxis.set_major_locator(ticks)
+    axes.xaxis.set_major_formatter("{x:g}")
+    axes.xaxis.set_minor_locator(NullLocator())

@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError
 
 from bench.serving.errors import ServingError
 
@@ -29,8 +29,8 @@ class Setup(_Strict):
     switches: dict[str, bool]
     urls: dict[Side, str] | None
     control: bool
-    prompts: int
-    concurrency: int
+    prompts: PositiveInt
+    concurrency: PositiveInt
     dataset_sha256: str | None
 
     def label(self, side: Side) -> str:

@@ -48,6 +48,12 @@ class Estimate:
     def differs(self) -> bool:
         return self.interval is not None and not self.interval[0] <= 1 <= self.interval[1]
 
+    def could_hide(self, change: float) -> bool:
+        """Whether "no measurable difference" leaves room for so large a change."""
+        if self.interval is None or self.differs:
+            return False
+        return self.interval[0] < 1 - change or self.interval[1] > 1 + change
+
     @property
     def verdict(self) -> str:
         if self.interval is None:

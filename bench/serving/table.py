@@ -8,6 +8,8 @@ from tabulate import tabulate
 from bench.serving.results import Results
 from bench.serving.stats import CONFIDENCE, Estimate
 
+_LARGE_CHANGE = 0.1
+
 
 def render(results: Results, estimates: Sequence[Estimate]) -> str:
     label = results.setup.label("candidate")
@@ -66,7 +68,11 @@ def counters(report: dict[str, object], prefix: str = "") -> str:
 
 
 def _interval(estimate: Estimate) -> str:
-    return "{:.3f} to {:.3f}".format(*estimate.interval) if estimate.interval else "none"
+    if estimate.interval is None:
+        return "none"
+    return " to ".join(
+        f"{end:.3f}" if 0.01 < end < 100 else f"{end:.0e}" for end in estimate.interval
+    )
 
 
 def _conclusion(label: str, estimates: Sequence[Estimate]) -> str:
@@ -76,4 +82,11 @@ def _conclusion(label: str, estimates: Sequence[Estimate]) -> str:
         return f"One round gives no interval, and so no verdict.\n{figure}"
     found = [f"{each.metric.name} is {each.verdict}" for each in estimates if each.differs]
     verdict = "; ".join(found) or "no measurable difference"
-    return f"{label.capitalize()} against stock: {verdict}.\n{figure} ({_interval(worst)})"
+    lines = [f"{label.capitalize()} against stock: {verdict}.", f"{figure} ({_interval(worst)})"]
+    if blind := [each.metric.name for each in estimates if each.could_hide(_LARGE_CHANGE)]:
+        lines.insert(
+            0,
+            f"Too noisy to rule out a change of {_LARGE_CHANGE:.0%} in: {', '.join(blind)}. "
+            "More rounds would narrow the intervals.",
+        )
+    return "\n".join(lines)

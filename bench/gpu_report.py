@@ -1,0 +1,222 @@
+"""Runs every check and measurement that needs a GPU, and writes one Markdown file to send us."""
+
+import argparse
+import os
+import shlex
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from datetime import datetime, timezone
+from functools import partial
+from pathlib import Path
+
+from tabulate import tabulate
+
+from bench.harness.server import serve
+from bench.serving import commands, machine, results, table
+from bench.serving.cli import check_server_flags, positive
+from bench.serving.errors import ServingError, note, tail, unwind_on_signals
+from bench.serving.presets import DEFAULT, PRESETS
+from sglang_mm_resident import _switches
+
+ROOT = Path(__file__).parents[1]
+PARTS = ("tests", "kernels", "host-cost", "serving", "accuracy")
+_OPT_IN = (_switches.FUSE_KV.variable, _switches.MOE.variable)
+_VARIANTS = {"ours": dict.fromkeys(_OPT_IN, "0"), "ours-opt-in": dict.fromkeys(_OPT_IN, "1")}
+
+
+@dataclass
+class Step:
+    title: str
+    action: Callable[[], str]
+    outcome: str = "not run"
+    text: str = ""
+
+
+def python(*arguments: object, env: Mapping[str, str] = {}, markdown: bool = False) -> str:
+    """Run Python. Returns the command and its output for the report, or raises with them."""
+    words = [str(argument) for argument in arguments]
+    shown = shlex.join([*(f"{name}={value}" for name, value in env.items()), "python", *words])
+    with tempfile.TemporaryFile("w+", errors="replace") as out:
+        child = subprocess.Popen(
+            [sys.executable, *words],
+            env=os.environ | dict(env),
+            stdout=out,
+            stderr=subprocess.PIPE,
+            text=True,
+            errors="replace",
+        )
+        progress = []
+        try:
+            for line in child.stderr or ():
+                progress.append(line)
+                note(f"    {line.rstrip()}")
+            child.wait()
+        finally:
+            child.terminate()  # Not kill: it has servers to stop.
+            child.communicate()
+        out.seek(0)
+        output = out.read().strip()
+    if child.returncode:
+        endings = (tail(output, 60), tail("".join(progress), 60), f"exit code {child.returncode}")
+        raise ServingError("\n".join([f"$ {shown}", *filter(None, endings)]))
+    return f"{_fenced(f'$ {shown}')}\n\n{output}" if markdown else _fenced(f"$ {shown}\n{output}")
+
+
+def plan(args: argparse.Namespace, device: str) -> Iterator[Step]:
+    if "tests" in args.only:
+        pytest = partial(python, "-m", "pytest", "-q", "--tb=short", "-ra")
+        tests = Path(os.path.relpath(ROOT / "tests"))
+        where = "on the GPU" if device == "cuda" else "in Triton's interpreter, on the CPU"
+        yield Step(f"Kernel tests, {where}", partial(pytest, tests / "kernels", "-m", "not gpu"))
+        if device == "cuda":
+            yield Step("Tests that need a GPU", partial(pytest, tests, "-m", "gpu"))
+    if "kernels" in args.only:
+        yield Step("Kernels against their peers", partial(python, "-m", "bench.kernels"))
+    if "host-cost" in args.only:
+        yield Step("Host cost of a step", partial(python, "-m", "bench.host_cost"))
+    if "serving" in args.only:
+        for name in _VARIANTS:
+            yield Step(f"Throughput: {name} against stock", partial(_serving, args, name))
+    if "accuracy" in args.only:
+        for name in ("stock", *_VARIANTS):
+            yield Step(f"Accuracy: {name}", partial(_accuracy, args, name))
+        for name in _VARIANTS:
+            files = _answers(args, "stock"), _answers(args, name)
+            compare = partial(python, "-m", "bench.accuracy", "compare", *files)
+            yield Step(f"Accuracy: {name} against stock", compare)
+
+
+def _serving(args: argparse.Namespace, name: str) -> str:
+    return python(
+        *("-m", "bench.serving", "--model-path", args.model_path, "--preset", args.preset),
+        *_given(rounds=args.rounds, num_prompts=args.num_prompts, dataset_path=args.sharegpt_path),
+        *("--output", args.output / f"serving-{name}.json", *args.server_flags),
+        env=_VARIANTS[name],
+        markdown=True,
+    )
+
+
+def _accuracy(args: argparse.Namespace, name: str) -> str:
+    flags = commands.server_flags(args.preset, args.server_flags)
+    with serve(args.model_path, flags, stock=name == "stock", env=_VARIANTS.get(name)) as server:
+        score = python(
+            *("-m", "bench.accuracy", args.task, "--port", server.port),
+            *_given(dataset_path=args.dataset_path, limit=args.limit, max_tokens=args.max_tokens),
+            *("--output", _answers(args, name)),
+        )
+        if name == "stock":
+            return score
+        return f"{score}\n\nOur server's counters: {table.counters(server.counters())}"
+
+
+def _answers(args: argparse.Namespace, name: str) -> Path:
+    return args.output / f"{args.task}-{name}.jsonl"
+
+
+def _given(**options: object) -> list[str]:
+    pairs = ((f"--{name.replace('_', '-')}", value) for name, value in options.items() if value)
+    return [str(word) for pair in pairs for word in pair]
+
+
+def _fenced(text: str) -> str:
+    return f"````text\n{text}\n````"
+
+
+def run(steps: Sequence[Step], facts: Mapping[str, str], path: Path) -> None:
+    """Rewrites the report after each step, so that whatever has finished is in it."""
+    for number, step in enumerate(steps, start=1):
+        note(f"Step {number} of {len(steps)}: {step.title}")
+        step.outcome = "interrupted"
+        try:
+            step.text, step.outcome = step.action(), "done"
+        except Exception as error:  # The steps take hours; one must not cost the rest.
+            step.text, step.outcome = _fenced(str(error) or repr(error)), "**failed**"
+            note(f"    Failed: {tail(str(error), 1)}")
+        finally:
+            path.write_text(render(steps, facts), encoding="utf-8")
+
+
+def render(steps: Sequence[Step], facts: Mapping[str, str]) -> str:
+    parts = ["# GPU report of sglang-mm-resident"]
+    if facts["gpu"] == machine.NO_GPU:
+        parts.append("**This machine has no GPU. Nothing below is a GPU measurement.**")
+    if facts["device"] != "cuda":
+        parts.append("The tests marked `gpu` need an NVIDIA or AMD GPU, and were not run.")
+    parts.append(tabulate([(s.title, s.outcome) for s in steps], ["Step", "Outcome"], "github"))
+    parts.append(f"`ours-opt-in` sets {' and '.join(_OPT_IN)} to 1, and `ours` sets them to 0.")
+    parts += ["## Hardware and versions", "\n".join(f"- {k}: {v}" for k, v in facts.items())]
+    parts += [f"## {step.title}\n\n{step.text}" for step in steps if step.text]
+    return "\n\n".join(parts) + "\n"
+
+
+def _commit() -> str:
+    command = ["git", "-C", str(ROOT), "describe", "--always", "--dirty"]
+    try:
+        return subprocess.check_output(command, text=True, stderr=subprocess.DEVNULL).strip()
+    except (OSError, subprocess.CalledProcessError):
+        return "unknown"
+
+
+def parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        prog="python -m bench.gpu_report",
+        description=__doc__,
+        epilog="Any other flag goes to every server, as it would to SGLang's launcher.",
+        allow_abbrev=False,
+    )
+    add = parser.add_argument
+    add("--model-path", required=True, metavar="MODEL")
+    add("--only", nargs="+", choices=PARTS, default=PARTS, help="(default: all)")
+    add("--output", type=Path, metavar="DIR", help="a new folder (default: results/gpu-report-N)")
+    add = parser.add_argument_group("throughput, as in bench.serving").add_argument
+    add("--preset", choices=PRESETS, help=f"(default: {DEFAULT}, or cpu where there is no GPU)")
+    add("--rounds", type=positive, metavar="N")
+    add("--num-prompts", type=positive, metavar="N")
+    add("--sharegpt-path", type=Path, metavar="FILE", help="a local ShareGPT file")
+    add = parser.add_argument_group("accuracy, as in bench.accuracy").add_argument
+    add("--task", choices=("mmmu", "chartqa", "gsm8k"), help="(default: mmmu; gsm8k for sharegpt)")
+    add("--dataset-path", type=Path, metavar="DIR", help="a local copy of the task's data set")
+    add("--limit", type=positive, metavar="N")
+    add("--max-tokens", type=positive, metavar="N")
+    args, server_flags = parser.parse_known_args(argv)
+    check_server_flags(parser, server_flags)
+    args.server_flags = server_flags
+    args.task = args.task or ("gsm8k" if args.preset == "sharegpt" else "mmmu")
+    args.output = args.output or results.next_free("gpu-report")
+    # Both comparisons would resume an earlier report's files, and pass them off as new.
+    if args.output.exists() and (not args.output.is_dir() or any(args.output.iterdir())):
+        parser.error(f"--output must be a new or empty folder, and {args.output} is not")
+    return args
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Returns 0 if every step was done, 1 if one failed, 2 for an error, 130 when interrupted."""
+    args = parse(argv)
+    path = args.output / "report.md"
+    os.environ.pop("TRITON_INTERPRET", None)  # The tests set it again where there is no GPU.
+    try:
+        args.output.mkdir(parents=True, exist_ok=True)
+        date = f"{datetime.now(timezone.utc):%Y-%m-%d %H:%M} UTC"
+        facts = machine.describe() | {"commit": _commit(), "date": date}
+        if no_gpu := facts["gpu"] == machine.NO_GPU:
+            note("This machine has no GPU: everything runs on the CPU, and the report says so.")
+        args.preset = args.preset or ("cpu" if no_gpu else DEFAULT)
+        steps = list(plan(args, facts["device"]))
+        run(steps, facts, path)
+    except (ServingError, OSError) as error:
+        note(f"error: {error}")
+        return 2
+    except KeyboardInterrupt:
+        note(f"Interrupted. The finished steps are in {path}")
+        return 130
+    failed = sum(step.outcome != "done" for step in steps)
+    print(f"Report: {path} ({failed} of {len(steps)} steps failed)")
+    return 1 if failed else 0
+
+
+if __name__ == "__main__":
+    unwind_on_signals()
+    sys.exit(main())

@@ -1,0 +1,101 @@
+"""The intervals, judged by SciPy's paired t test and by simulation, and the verdicts."""
+
+import numpy as np
+import pytest
+from scipy.stats import ttest_rel
+
+from bench.serving import plot, results, stats, table
+from bench.serving.results import Round
+from tests.bench.test_serving_results import example, show
+
+FIELDS = [metric.field for metric in stats.METRICS]
+STOCK = np.array([[100, 20, 5], [150, 14, 3], [70, 31, 8], [120, 17, 4]], dtype=float)
+JITTER = np.array([[1.01], [0.99], [1.005], [0.995]])
+EMPTY, MEASUREMENT = example()
+
+
+def rounds_of(baseline, candidate):
+    """Each argument has a row for a round and a column for a metric."""
+
+    def measured(row):
+        return MEASUREMENT.model_copy(update=dict(zip(FIELDS, row.tolist(), strict=True)))
+
+    return [
+        Round(seed=seed, first="baseline", baseline=measured(a), candidate=measured(b))
+        for seed, (a, b) in enumerate(zip(baseline, candidate, strict=True))
+    ]
+
+
+@pytest.mark.parametrize("count", [2, 3, 10])
+def test_the_interval_is_the_paired_t_tests_on_logarithms(count):
+    stock, ours = np.random.default_rng(count).lognormal(3, 0.2, (2, count, 3))
+    for column, estimate in enumerate(stats.estimate(rounds_of(stock, ours))):
+        logs = np.log(ours[:, column]), np.log(stock[:, column])
+        expected = np.exp(ttest_rel(*logs).confidence_interval(1 - 0.05 / 3))
+        assert estimate.interval == pytest.approx(tuple(expected), rel=1e-9)
+        assert estimate.ratio == pytest.approx(np.exp(np.mean(logs[0] - logs[1])), rel=1e-12)
+
+
+def test_equal_servers_raise_an_alarm_on_any_metric_once_in_twenty_runs():
+    random, runs, alarms = np.random.default_rng(0), 2000, 0
+    for _ in range(runs):
+        drift = random.lognormal(3, 0.5, (4, 3))
+        stock, again = drift * random.lognormal(0, 0.05, (2, 4, 3))
+        alarms += any(each.differs for each in stats.estimate(rounds_of(stock, again)))
+    assert 0.035 < alarms / runs < 0.065  # three standard errors; uncorrected tests give 0.14
+
+
+@pytest.mark.parametrize(
+    ("factors", "verdicts"),
+    [
+        ([1.1, 0.9, 1.0], ["better", "better", "no measurable difference"]),
+        ([0.9, 1.0, 1.1], ["worse", "no measurable difference", "worse"]),
+    ],
+)
+def test_pairing_finds_a_small_change_under_a_large_drift(factors, verdicts):
+    estimates = stats.estimate(rounds_of(STOCK, STOCK * JITTER * factors))
+    assert [each.verdict for each in estimates] == verdicts
+
+
+@pytest.mark.parametrize(
+    ("control", "count", "factors", "code", "verdict", "worst"),
+    [
+        (False, 4, [1.1, 1, 0.9], 0, "Output throughput is better; Median", "Mean TTFT, 1.000"),
+        (False, 4, [1.1, 1, 1.2], 1, "latency is worse.", "Median inter-token latency, 1.200"),
+        (True, 4, [1, 1.001, 1], 0, "Stock again against stock: no measurable", "Mean TTFT"),
+        (True, 4, [1.1, 1.001, 1], 1, "Output throughput is better.", "Mean TTFT"),
+        (False, 1, [2, 0.9, 0.5], 1, "no verdict", "Mean TTFT, 0.909"),
+    ],
+)
+def test_check(tmp_path, capsys, control, count, factors, code, verdict, worst):
+    found = example(control=control)[0]
+    found.rounds = rounds_of(STOCK, STOCK * JITTER * factors)[:count]
+    results.write(tmp_path / "r.json", found)
+    exit_code, out, _ = show(capsys, tmp_path / "r.json", "--check")
+    assert exit_code == code
+    assert verdict in out.splitlines()[-2]
+    assert out.splitlines()[-1].startswith(f"Worst figure: {worst}")
+
+
+def test_identical_rounds_are_no_difference():
+    found = EMPTY.model_copy(update={"rounds": rounds_of(STOCK, STOCK)})
+    text = table.render(found, stats.estimate(found.rounds))
+    assert "Ours against stock: no measurable difference." in text
+    assert "Too noisy" not in text
+
+
+def test_no_difference_in_wild_rounds_comes_with_a_warning():
+    found = EMPTY.model_copy(update={"rounds": rounds_of(STOCK, STOCK * JITTER ** [30, 1, 1])})
+    text = table.render(found, stats.estimate(found.rounds))
+    assert "Too noisy to rule out a change of 10% in: Output throughput. " in text
+
+
+def test_the_plot_shows_every_round_and_interval():
+    found = EMPTY.model_copy(update={"rounds": rounds_of(STOCK, STOCK * JITTER * [1.1, 1, 1.3])})
+    estimates = stats.estimate(found.rounds)
+    (axes,) = plot.draw(found, estimates).axes
+    drawn = [(round(line.get_ydata()[0]), list(line.get_xdata())) for line in axes.lines]
+    for row, each in enumerate(estimates):
+        assert (row, each.ratios) in drawn
+        assert (row, list(each.interval)) in drawn
+        assert axes.get_yticklabels()[row].get_text().startswith(each.metric.name)
