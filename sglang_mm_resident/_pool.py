@@ -1,9 +1,8 @@
-"""Each request slot's MRoPE delta, resident on the device, and the positions that follow from it."""
+"""Each request slot's MRoPE delta, resident on the device, and the positions that follow."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import numpy as np
 import torch
 
 from sglang_mm_resident.kernels import _positions
@@ -12,11 +11,12 @@ from sglang_mm_resident.kernels._backend import backend_name
 PADDING_SLOT = 0
 
 
-class PromptSpan(NamedTuple):
-    """Positions that no delta can give, such as an image's grid: (3, n) from token `start`."""
+class PromptSpans(NamedTuple):
+    """The runs of a step's tokens whose positions no delta can give, such as an image's grid."""
 
-    start: int
-    positions: np.ndarray
+    starts: list[int]
+    widths: list[int]
+    tables: list[torch.Tensor]  # each (3, width), int64, on the host
 
 
 class DeltaPool:
@@ -28,9 +28,10 @@ class DeltaPool:
         self.deltas = torch.zeros(num_slots, dtype=torch.int64, device=device)
         self.backend = backend_name(self.deltas)
         self.uploaded = 0
-        self._device = self.deltas.device
-        self._pinned = self._device.type != "cpu"
-        self._known = [0] * num_slots
+        # Torch on a CPU has nowhere to copy to. The interpreter takes the path that a GPU does.
+        on_host = self.deltas.is_cpu and self.backend == "torch"
+        self._host_view = self.deltas.numpy() if on_host else None
+        self._nonzero: dict[int, int] = {}
         self._owners: list[object] = [None] * num_slots
         self._pending: dict[int, int] = {}
         triton = self.backend == "triton"
@@ -40,16 +41,22 @@ class DeltaPool:
 
     def admit(self, slot: int, delta: int, owner: object) -> None:
         """Give `slot` to `owner`. A later chunk, or text after text, sends nothing."""
-        if delta == self._known[slot] and (delta == 0 or owner == self._owners[slot]):
-            return
-        if slot <= PADDING_SLOT:
-            raise ValueError(f"slot {slot} belongs to no request; the padding row keeps delta 0")
-        self._known[slot] = self._pending[slot] = delta
-        self._owners[slot] = owner
+        if delta == 0:
+            if self._nonzero.pop(slot, 0):
+                self._pending[slot] = 0
+        elif owner != self._owners[slot] or delta != self._nonzero.get(slot):
+            if slot <= PADDING_SLOT:
+                raise ValueError(f"slot {slot} belongs to no request; padding rows keep delta 0")
+            self._nonzero[slot] = self._pending[slot] = delta
+            self._owners[slot] = owner
+
+    def admit_text(self, slots: Sequence[int]) -> None:
+        for slot in self._nonzero.keys() & slots:
+            self.admit(slot, 0, None)
 
     def fork(self, leader: int, followers: Sequence[int]) -> None:
         for slot in followers:
-            self.admit(slot, self._known[leader], self._owners[leader])
+            self.admit(slot, self._nonzero.get(leader, 0), self._owners[leader])
 
     def decode(self, seq_lens: torch.Tensor, slots: torch.Tensor) -> torch.Tensor:
         if self._pending:
@@ -62,13 +69,13 @@ class DeltaPool:
             raise ValueError(f"{indices.numel()} tokens do not split over {slots.numel()} rows")
         if self._pending:
             self._upload()
-        return self._uniform(indices, slots, self.deltas)
+        return self._uniform(indices.flatten(), slots, self.deltas)
 
     def text(self, indices: torch.Tensor) -> torch.Tensor:
         """Positions of a step whose rows all have delta 0."""
         if self._pending:
             self._upload()
-        return _positions.on_three_axes(indices)
+        return _positions.on_three_axes(indices.long())
 
     def ragged(
         self,
@@ -76,42 +83,60 @@ class DeltaPool:
         slots: torch.Tensor,
         starts: torch.Tensor,
         lengths: torch.Tensor,
-        spans: Sequence[PromptSpan] = (),
     ) -> torch.Tensor:
-        """Positions of rows of any length; `spans`, in order, overrule the delta."""
-        if not spans:
-            if self._pending:
-                self._upload()
-            return self._ragged(indices, slots, self.deltas, starts, lengths)
+        """Positions of rows of any length."""
+        if self._pending:
+            self._upload()
+        return self._ragged(indices, slots, self.deltas, starts, lengths)
 
-        given = spans[0][1] if len(spans) == 1 else np.concatenate([s[1] for s in spans], axis=1)
-        count = given.shape[1]
-        if count == indices.numel():
-            return self._upload(given)
-        first, last = spans[0], spans[-1]
-        if last.start + last.positions.shape[1] - first.start == count:
-            sent = self._upload(given)
-            out = self._ragged(indices, slots, self.deltas, starts, lengths)
-            out.narrow(1, first.start, count).copy_(sent)
-            return out
-        columns = np.concatenate([np.arange(at, at + part.shape[1]) for at, part in spans])
-        sent = self._upload(np.vstack((given, columns)))
-        out = self._ragged(indices, slots, self.deltas, starts, lengths)
-        return out.index_copy_(1, sent[3], sent[:3])
+    def prefill(
+        self,
+        indices: torch.Tensor,
+        slots: torch.Tensor,
+        starts: torch.Tensor,
+        lengths: torch.Tensor,
+        spans: PromptSpans,
+        decode_rows: int,
+    ) -> torch.Tensor:
+        """As `ragged`, except within `spans`. The last `decode_rows` rows have one token each."""
+        if not spans.tables:
+            return self.ragged(indices, slots, starts, lengths)
+        given = self._upload(spans.tables, spans.widths)
+        covered, total = sum(spans.widths), indices.numel()
+        if covered + decode_rows == total:
+            if decode_rows:
+                tail = self._uniform(indices[covered:], slots[-decode_rows:], self.deltas)
+                given = [*given, tail]
+            return torch.cat(given, 1)
 
-    def _upload(self, cargo: np.ndarray = np.empty((0, 0), np.int64)) -> torch.Tensor:  # noqa: B008
-        """Send the pending deltas and `cargo` in one non-blocking copy; return the cargo."""
-        pending, size = self._pending, cargo.size
-        count = len(pending)
+        computed = self._ragged(indices, slots, self.deltas, starts, lengths)
+        pieces, done = [], 0
+        for first, width, positions in zip(spans.starts, spans.widths, given, strict=True):
+            if first > done:
+                pieces.append(computed.narrow(1, done, first - done))
+            pieces.append(positions)
+            done = first + width
+        return torch.cat((*pieces, computed.narrow(1, done, total - done)), 1)
+
+    def _upload(
+        self, tables: list[torch.Tensor] | None = None, widths: Sequence[int] = ()
+    ) -> list[torch.Tensor]:
+        """Send the pending deltas and `tables` in one non-blocking copy; return the tables."""
+        pending, self._pending = self._pending, {}
+        self.uploaded += len(pending)
+        if self._host_view is not None:
+            for slot, delta in pending.items():
+                self._host_view[slot] = delta
+            return tables or []
+
+        size, count = 3 * sum(widths), len(pending)
         # A fresh buffer each time: torch's pinned allocator reuses it only after the copy has run.
-        staged = torch.empty(size + 2 * count, dtype=torch.int64, pin_memory=self._pinned)
-        words = staged.numpy()
-        words[:size].reshape(cargo.shape)[...] = cargo
-        words[size:] = (*pending, *pending.values())
-        sent = staged.to(self._device, non_blocking=True)
+        staged = torch.empty(size + 2 * count, dtype=torch.int64, pin_memory=not self.deltas.is_cpu)
+        if tables:
+            torch.cat(tables, 1, out=staged[:size].view(3, -1))
+        staged.numpy()[size:] = (*pending, *pending.values())
+        sent = staged.to(self.deltas.device, non_blocking=True)
+        positions, slots, deltas = sent.split_with_sizes((size, count, count))
         if count:
-            sent, slots, deltas = sent.split_with_sizes((size, count, count))
             self.deltas.index_copy_(0, slots, deltas)
-            self.uploaded += count
-            pending.clear()
-        return sent.view(cargo.shape)
+        return list(positions.view(3, -1).split_with_sizes(widths, 1)) if tables else []

@@ -3,14 +3,13 @@
 import functools
 import logging
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from sglang.srt.managers.schedule_batch import ScheduleBatch
 
-from sglang_mm_resident._pool import DeltaPool, PromptSpan
+from sglang_mm_resident._pool import DeltaPool, PromptSpans
 from sglang_mm_resident._srt.seams import Seam
 
 logger = logging.getLogger(__name__)
@@ -29,36 +28,47 @@ class RequestPool(DeltaPool):
         self.tabled_slots: set[int] = set()
         self.last_prefill: tuple[object, torch.Tensor | None] = (None, None)
 
-    def admit_request(self, req: Any, mm: Any) -> np.ndarray | None:
-        """Note the request's delta, and return its table of prompt positions if it has one."""
-        slot = req.kv.req_pool_idx
+    def admit_request(self, req: Any, mm: Any, seq_len: int) -> int:
+        """Note the request's delta, and return how many tokens its table of positions covers."""
+        slot, delta = req.kv.req_pool_idx, delta_of(mm)
+        self.admit(slot, delta, req.rid)
         if self.tabled_slots:
             self.tabled_slots.discard(slot)
         if mm is None or mm.mrope_positions is None:
-            self.admit(slot, delta_of(mm), req.rid)
-            return None
-        table, delta = mm.mrope_positions.numpy(force=True), delta_of(mm)
-        self.admit(slot, delta, req.rid)
-        prompt_len, table_len = len(req.origin_input_ids), table.shape[1]
-        if table_len > prompt_len and np.any(
-            table[:, prompt_len:] != np.arange(prompt_len, table_len) + delta
-        ):
-            self.tabled_slots.add(slot)
-            _log_once("this model precomputes its decode positions, so stock code serves them")
-        return table
+            return 0
+        table_len = mm.mrope_positions.shape[1]
+        if table_len > seq_len and table_len > (prompt_len := len(req.origin_input_ids)):
+            from_delta = torch.arange(prompt_len, table_len) + delta
+            if (mm.mrope_positions[:, prompt_len:].cpu() != from_delta).any():
+                self.tabled_slots.add(slot)
+                _log_once("this model precomputes its decode positions, so stock code serves them")
+        return table_len
 
-    def admit_prefill(self, batch: ScheduleBatch, rows: int) -> tuple[list[PromptSpan], bool]:
-        """Admit the first `rows` requests. Return their prompt spans, and whether all are text."""
-        spans, start, all_text = [], 0, True
-        columns = batch.reqs, batch.multimodal_inputs, batch.prefix_lens, batch.extend_lens
-        for _, req, mm, done, length in zip(range(rows), *columns, strict=False):
-            table = self.admit_request(req, mm)
-            if mm is not None:
-                all_text = False
-                if table is not None and done < table.shape[1]:
-                    spans.append(PromptSpan(start, table[:, done : done + length]))
+    def admit_text(self, slots: Sequence[int]) -> None:
+        super().admit_text(slots)
+        if self.tabled_slots:
+            self.tabled_slots.difference_update(slots)
+
+    def admit_prefill(self, batch: ScheduleBatch, rows: int) -> PromptSpans:
+        """Admit the first `rows` requests, and cut their tables to this step's tokens."""
+        starts, widths, tables = spans = PromptSpans([], [], [])
+        start = 0
+        for row in range(rows):
+            req, mm = batch.reqs[row], batch.multimodal_inputs[row]
+            done, length = batch.prefix_lens[row], batch.extend_lens[row]
+            table_len = self.admit_request(req, mm, done + length)
+            if done < table_len:
+                table, width = mm.mrope_positions, table_len
+                if done or length < table_len:
+                    width = min(length, table_len - done)
+                    table = table.narrow(1, done, width)
+                if table.dtype is not torch.int64 or not table.is_cpu:
+                    table = table.to("cpu", torch.int64)
+                starts.append(start)
+                widths.append(width)
+                tables.append(table)
             start += length
-        return spans, all_text
+        return spans
 
 
 def pool_of(table: Any) -> RequestPool | None:
@@ -87,7 +97,7 @@ def _admit_transferred(original: Callable[..., None], batch: ScheduleBatch) -> N
     original(batch)
     if pool := pool_of(batch.req_to_token_pool):
         for req in batch.reqs:
-            pool.admit_request(req, req.multimodal_inputs)
+            pool.admit_request(req, req.multimodal_inputs, 0)
 
 
 def _admit_beams(original: Callable[..., None], coordinator: Any, group: Any, leader: Any) -> None:

@@ -9,6 +9,13 @@ from sglang.srt.model_executor.forward_batch_info import ForwardBatch
 from sglang_mm_resident._srt.admission import delta_of, pool_of
 from sglang_mm_resident._srt.seams import Seam
 
+try:
+    from sglang.srt.managers.req_types import MultimodalInputs
+except ImportError:
+    from sglang.srt.managers.schedule_batch import MultimodalInputs
+
+__all__ = ["MultimodalInputs", "ragged_verify_layout", "seams"]
+
 # From 1.0.1, the DSpark draft builds MRoPE positions outside any ForwardBatch.
 _DSPARK_HAS_MROPE = hasattr(ForwardBatch, "extend_mrope_positions_cpu")
 _LAYOUT_ON_FORWARD_BATCH = hasattr(ForwardBatch, "ragged_verify_layout")

@@ -44,14 +44,15 @@ class ResidentForwardBatch(ForwardBatch):
             self.mrope_positions = last_positions.clone()
             return
 
-        # The decode rows of a mixed chunk come last, and are in the pool already.
-        decode_rows = 0 if pool.tabled_slots else len(batch.decoding_reqs or ())
-        spans, all_text = pool.admit_prefill(batch, self.batch_size - decode_rows)
-        if all_text and not decode_rows:
-            positions = pool.text(self.positions)
-        else:
+        if any(batch.multimodal_inputs):
+            # The decode rows of a mixed chunk come last, and are in the pool already.
+            decode_rows = 0 if pool.tabled_slots else len(batch.decoding_reqs or ())
+            spans = pool.admit_prefill(batch, self.batch_size - decode_rows)
             rows = self.req_pool_indices, self.extend_start_loc, self.extend_seq_lens
-            positions = pool.ragged(self.positions, *rows, spans)
+            positions = pool.prefill(self.positions, *rows, spans, decode_rows)
+        else:
+            pool.admit_text(batch.req_pool_indices_cpu.tolist())
+            positions = pool.text(self.positions)
         self.mrope_positions = positions
         pool.last_prefill = batch.extend_lens, positions
 

@@ -79,9 +79,9 @@ def _launch(
 
 
 @functools.cache
-def _per_axis(value: int, device: torch.device) -> torch.Tensor:
-    """Adding this column broadcasts to three real rows in one op."""
-    return torch.full((3, 1), value, dtype=torch.int64, device=device)
+def _minus_one_per_axis(device: torch.device) -> torch.Tensor:
+    """Adding this column also broadcasts to three real rows, which saves an op."""
+    return torch.full((3, 1), -1, dtype=torch.int64, device=device)
 
 
 def decode_positions(
@@ -136,7 +136,7 @@ def decode_torch(
     out: torch.Tensor | None = None,
 ) -> torch.Tensor:
     next_positions = deltas.index_select(0, slots).add_(seq_lens.clamp_min(1))
-    return torch.add(next_positions, _per_axis(-1, deltas.device), out=out)
+    return torch.add(next_positions, _minus_one_per_axis(deltas.device), out=out)
 
 
 def uniform_triton(
@@ -148,10 +148,10 @@ def uniform_triton(
 
 
 def uniform_torch(indices: torch.Tensor, slots: torch.Tensor, deltas: torch.Tensor) -> torch.Tensor:
-    rows = slots.numel()
-    by_row = indices.reshape(rows, indices.numel() // max(rows, 1))
-    positions = torch.add(by_row, deltas.index_select(0, slots).unsqueeze_(1)).view(-1)
-    return on_three_axes(positions)
+    positions = deltas.index_select(0, slots)
+    if indices.numel() != slots.numel():
+        positions = positions.repeat_interleave(indices.numel() // slots.numel())
+    return on_three_axes(positions.add_(indices))
 
 
 def ragged_triton(
@@ -181,5 +181,5 @@ def ragged_torch(
 
 
 def on_three_axes(positions: torch.Tensor) -> torch.Tensor:
-    """A real (3, T) int64 tensor, not an expanded one: EAGLE adds to it in place."""
-    return torch.add(positions, _per_axis(0, positions.device))
+    """A real (3, T) tensor, not an expanded one: EAGLE adds to it in place."""
+    return torch.stack((positions, positions, positions))

@@ -1,6 +1,6 @@
 """Flags and environments for the servers under test."""
 
-from tests.versions import NEWEST_ENV
+from bench.harness.versions import NEWEST_ENV
 
 CPU = ("--device", "cpu")
 TORCH = {"TRITON_INTERPRET": "0", "OMP_NUM_THREADS": "1"}
