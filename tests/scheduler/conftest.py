@@ -1,0 +1,33 @@
+"""SGLang's real Scheduler inside the test process, on the GPU if there is one."""
+
+import os
+from importlib.metadata import version
+
+import pytest
+import torch
+
+from sglang_mm_resident import _plugin, _switches
+
+DEVICE_FLAGS = [] if torch.cuda.is_available() else ["--device", "cpu"]
+os.environ[_switches.PLUGIN.variable] = "1"
+os.environ[_switches.ROTARY.variable] = "0"  # slow to interpret, and not under test here
+_plugin.choose_platform(DEVICE_FLAGS)
+
+
+@pytest.fixture(scope="session")
+def started(tmp_path_factory):
+    from bench.harness import checkpoint
+    from tests.scheduler.rig import Rig
+
+    return Rig(checkpoint.build(tmp_path_factory.mktemp("model")), DEVICE_FLAGS)
+
+
+@pytest.fixture(params=["triton", "torch"])
+def rig(started, request):
+    started.reset(request.param)
+    with torch.no_grad():
+        yield started
+
+
+def pytest_terminal_summary(terminalreporter):
+    terminalreporter.write_line(f"Tested on SGLang {version('sglang')}")

@@ -1,0 +1,58 @@
+"""Each seam is in force on this SGLang, and each way of losing one is noticed."""
+
+import pytest
+from sglang.srt.managers import mm_utils
+from sglang.srt.model_executor import forward_batch_info, model_runner
+
+from sglang_mm_resident._errors import LaunchError
+from sglang_mm_resident._srt import front, positions, seams, worker
+from sglang_mm_resident.kernels import _positions
+
+RETRACTION = "extend_mrope_positions_for_retracted_request"
+
+
+def test_every_seam_took_hold(started):
+    assert seams.faults([*front.seams(), *worker.seams()]) == []
+    assert type(started.runner) is worker.ResidentModelRunner
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda patch: patch.delattr(mm_utils, RETRACTION), f"{RETRACTION} does not exist"),
+        (
+            lambda patch: patch.setattr(
+                mm_utils, RETRACTION, getattr(mm_utils, RETRACTION).__wrapped__
+            ),
+            f"{RETRACTION} was not hooked",
+        ),
+        (
+            lambda patch: patch.setattr(mm_utils, RETRACTION, lambda table, output_ids_len: table),
+            f"{RETRACTION} has no mrope_positions",
+        ),
+        (
+            lambda patch: patch.delattr(
+                forward_batch_info.ForwardBatch.__base__, "_compute_mrope_positions_decode"
+            ),
+            "ForwardBatch has no _compute_mrope_positions_decode",
+        ),
+        (
+            lambda patch: patch.setattr(
+                model_runner, "ModelRunner", model_runner.ModelRunner.__base__
+            ),
+            "ModelRunner was not hooked",
+        ),
+    ],
+)
+def test_lost_seam_is_named_with_the_supported_versions(started, monkeypatch, damage, message):
+    damage(monkeypatch)
+    with pytest.raises(LaunchError, match=rf"{message}.*versions: 0\.5\.23, 1\.0\.1"):
+        front.require_worker_seams()
+
+
+@pytest.mark.parametrize("kernel", ["decode_triton", "uniform_triton", "ragged_triton"])
+def test_wrong_position_kernel_stops_the_launch(started, monkeypatch, kernel):
+    right = getattr(_positions, kernel)
+    monkeypatch.setattr(_positions, kernel, lambda *args: right(*args).roll(1, 1))
+    with pytest.raises(LaunchError, match="SGLANG_MM_RESIDENT=0"):
+        positions.check_kernels(9, started.device)
