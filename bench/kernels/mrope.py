@@ -98,14 +98,15 @@ def count_targets(shape: Shape, counts: dict[str, list[Counts]]) -> Iterator[Tar
     yield Target(f"{label}, spill bytes", max(each.spill_bytes for each in variants), 0)
 
 
-def time_twin(report: Report, rounds: int = 100) -> None:
+def time_twin(report: Report, tokens_in_all: int = 32768) -> None:
     rows = report.tables["MRoPE on one CPU thread, bf16: our torch twin and SGLang's native"] = []
     for shape in SHAPES:
         for tokens in (32, 512):
             calls = Inputs(shape, tokens, "cpu").contenders()
+            rounds = tokens_in_all // tokens
             times = timing.on_cpu({name: calls[name] for name in (OURS, TORCH)}, rounds)
-            ours, stock = times[OURS].median, times[TORCH].median
-            row = {"shape": shape.name, "tokens": tokens, "ours us": ours, "SGLang us": stock}
+            ours, stock = times[OURS].median / 1000, times[TORCH].median / 1000
+            row = {"shape": shape.name, "tokens": tokens, "ours ms": ours, "SGLang ms": stock}
             rows.append(row | {"speed-up": stock / ours})
             name = f"MRoPE twin, {shape.name}, {tokens} tokens, speed-up on SGLang's native"
             report.targets.append(Target(name, stock / ours, TWIN_SPEEDUP, at_least=True))

@@ -105,7 +105,8 @@ class Inputs:
 @functools.cache
 def vllm_mrope() -> Any:
     """vLLM's module, or None if vLLM is not installed."""
-    if importlib.util.find_spec("vllm") is None:
+    spec = importlib.util.find_spec("vllm")
+    if spec is None or spec.origin is None:  # a mere directory of that name has no origin
         return None
     # With no GPU, vLLM replaces Triton by a placeholder, unless the GPUs seem only to be hidden.
     hidden = {} if torch.cuda.is_available() else {"CUDA_VISIBLE_DEVICES": ""}

@@ -66,11 +66,12 @@ def _rotate_block(
 def _angles(positions: torch.Tensor, cache: torch.Tensor, geometry: Geometry) -> torch.Tensor:
     """(tokens, 1, rotary) in fp32: each pair's cos, then its sin, from its own axis."""
     tokens, (length, rotary) = positions.shape[-1], cache.shape
+    # A position outside the cache takes its last row.
     rows = positions.clamp(-1, length - 1).remainder_(length)
     if rows.ndim == 1:
-        return torch.embedding(cache, rows[:, None]).float()
-    side_by_side = torch.embedding(cache, rows.T).view(tokens, 1, 3 * rotary)
-    return side_by_side.gather(2, _columns(geometry, cache.device).expand(tokens, 1, -1)).float()
+        return cache.index_select(0, rows).float().unsqueeze(1)
+    side_by_side = cache.index_select(0, rows.T.flatten()).view(tokens, 3 * rotary).float()
+    return side_by_side.index_select(1, _columns(geometry, cache.device)).unsqueeze(1)
 
 
 @functools.cache

@@ -137,10 +137,10 @@ def test_tuning_without_a_gpu_is_refused(run, monkeypatch, capsys, tmp_path):
 def test_the_twin_is_timed_beside_stock_at_each_size(monkeypatch):
     monkeypatch.setattr(_backend, "INTERPRETING", False)
     report = Report()
-    mrope.time_twin(report, rounds=2)
+    mrope.time_twin(report, tokens_in_all=1024)
     (rows,) = report.tables.values()
     assert [row["tokens"] for row in rows] == [32, 512] * len(SHAPES)
-    assert [t.value for t in report.targets] == [r["SGLang us"] / r["ours us"] for r in rows]
+    assert [t.value for t in report.targets] == [r["SGLang ms"] / r["ours ms"] for r in rows]
 
 
 @pytest.mark.gpu

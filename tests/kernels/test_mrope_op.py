@@ -97,13 +97,22 @@ def test_under_torch_compile_the_tensors_really_change(fused, device):
         for target, result in zip((q, k), compiled(qkv, call), strict=True):
             target.copy_(result)
 
-    # This backend makes the graph functional, so it drops any mutation that is not declared.
+    # This backend makes the graph functional, so it loses a change to q or k that is not declared.
     compiled = torch.compile(layer, backend="aot_eager", fullgraph=True)
     for tokens in (2, 3):
         call, _ = make_call(CASE, device, torch.bfloat16, tokens=tokens, **fused)
         for name in {"key_buffer", "value_buffer"} & call.keys():
             call[name] = call[name].clone()
         run_and_judge(rotate, CASE, call)
+
+
+def test_the_op_declares_everything_that_it_changes(device):
+    call, _ = make_call(CASE, device, torch.bfloat16, **FUSED)
+    tensors = [x.clone() for x in checked_call(**call)[0]]
+    arguments = (*tensors, CASE.head_size, CASE.sections, False, True, None, 1e-6)
+    op = torch.ops.sglang_mm_resident.apply_mrope.default
+    results = torch.library.opcheck(op, arguments, test_utils=["test_schema", "test_faketensor"])
+    assert set(results.values()) == {"SUCCESS"}
 
 
 def test_a_trace_records_the_op(device):
