@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from sglang_mm_resident._errors import LaunchError
-from sglang_mm_resident._switches import Switch
+from sglang_mm_resident._switches import FUSE_KV, Switch
 from sglang_mm_resident.kernels._mrope import apply_mrope, apply_mrope_twin
 
 _INDEX_DTYPES = (torch.int64, torch.int32)
@@ -52,8 +52,7 @@ def blaming(switch: Switch, variant: Variant) -> Iterator[None]:
         ) from error
 
 
-def check(variant: Variant, layout: dict[str, Any], switch: Switch) -> None:
-    cache = variant.rotary.cos_sin_cache
+def check(variant: Variant, cache: torch.Tensor, layout: dict[str, Any], switch: Switch) -> None:
     host_cache = cache.cpu()
     slot_dtypes = _INDEX_DTYPES if variant.writes_kv else (None,)
     with blaming(switch, variant):
@@ -67,6 +66,17 @@ def check(variant: Variant, layout: dict[str, Any], switch: Switch) -> None:
                     **_arguments(variant, expected), cos_sin_cache=host_cache, **layout
                 )
                 _compare(actual, expected)
+
+
+def warm(variant: Variant, layout: dict[str, Any], buffers: Tensors) -> None:
+    """Compiles for the real KV buffers: Triton specialises on their alignment and size too."""
+    with blaming(FUSE_KV, variant):
+        for index_dtypes in itertools.product(_INDEX_DTYPES, repeat=2):
+            inputs = _inputs(variant, True, *index_dtypes)
+            inputs["slots"].zero_()  # the padding row, which is never written
+            on_device = {name: x.to(variant.device) for name, x in inputs.items()} | buffers
+            cache = variant.rotary.cos_sin_cache
+            apply_mrope(**_arguments(variant, on_device), cos_sin_cache=cache, **layout)
 
 
 def _compare(actual: Tensors, expected: Tensors) -> None:

@@ -1,0 +1,144 @@
+"""Fuses the q/k norm and the KV write into the rotation, in Qwen2's and Qwen3's attention."""
+
+import logging
+from dataclasses import dataclass, replace
+from types import MethodType
+from typing import Any
+
+import torch
+from sglang.srt.model_executor.forward_batch_info import ForwardMode
+from sglang.srt.model_executor.forward_context import get_token_to_kv_pool
+from sglang.srt.model_executor.runner_utils.prefill_graph import is_in_prefill_graph_scope
+
+from sglang_mm_resident._srt import attention_rules as rules
+from sglang_mm_resident._srt import rotary, rotary_check, status
+from sglang_mm_resident._srt.rotary_check import Variant
+from sglang_mm_resident._srt.seams import Seam
+from sglang_mm_resident._switches import FUSE_KV, FUSE_NORM, Switch
+from sglang_mm_resident.kernels import apply_mrope
+
+logger = logging.getLogger(__name__)
+
+_WRITING_MODES = (ForwardMode.DECODE, ForwardMode.EXTEND, ForwardMode.MIXED)
+
+
+@dataclass(frozen=True)
+class Fusion:
+    norm: bool
+    pool: Any  # None leaves the KV write to the attention backend
+
+
+def seams() -> list[Seam]:
+    """None: `prepare` replaces `forward` on the layers that qualify, and on no other model's."""
+    return []
+
+
+def _fused_forward(
+    layer: Any, positions: torch.Tensor, hidden_states: Any, forward_batch: Any
+) -> torch.Tensor:
+    if isinstance(hidden_states, torch.Tensor) and not len(hidden_states):
+        return type(layer).forward(layer, positions, hidden_states, forward_batch)
+    fusion, rope = layer.mm_resident_fusion, layer.rotary_emb
+    # Looked up at each call: LoRA swaps the projections, and offloading the weights.
+    qkv, _ = layer.qkv_proj(hidden_states)
+    q, k, v = qkv.split([layer.q_size, layer.kv_size, layer.kv_size], dim=-1)
+    options = rotary.layout_of(rope)
+    if fusion.norm:
+        options |= _norm_arguments(layer)
+        rotary.count("rotary.fused_norm_calls")
+    writes = fusion.pool is not None and _can_write(fusion.pool, v, forward_batch)
+    if writes:
+        options |= {"v": v, "slots": forward_batch.out_cache_loc, **_buffers(layer, fusion.pool)}
+        rotary.count("rotary.fused_kv_calls")
+    apply_mrope(q, k, positions, rope.cos_sin_cache, **options)
+    rotary.count("rotary.kernel_calls")
+    output, _ = layer.o_proj(layer.attn(q, k, v, forward_batch, save_kv_cache=not writes))
+    return output
+
+
+def _norm_arguments(layer: Any) -> dict[str, Any]:
+    return {
+        "q_norm_weight": layer.q_norm.weight,
+        "k_norm_weight": layer.k_norm.weight,
+        "norm_eps": layer.q_norm.variance_epsilon,
+    }
+
+
+def _buffers(layer: Any, pool: Any) -> dict[str, torch.Tensor]:
+    # These getters wait for a HiCache load of the layer.
+    return {
+        "key_buffer": pool.get_key_buffer(layer.attn.layer_id),
+        "value_buffer": pool.get_value_buffer(layer.attn.layer_id),
+    }
+
+
+def _can_write(pool: Any, v: torch.Tensor, forward_batch: Any) -> bool:
+    # A prefill graph runs attention outside the graph, on a batch that only it has narrowed.
+    if torch.compiler.is_compiling() or is_in_prefill_graph_scope():
+        return False
+    slots = forward_batch.out_cache_loc
+    return (
+        forward_batch.forward_mode in _WRITING_MODES
+        and get_token_to_kv_pool() is pool
+        and v.dtype == pool.dtype
+        and slots is not None
+        and slots.shape == v.shape[:1]
+    )
+
+
+def prepare(runner: Any) -> None:
+    """Runs after `rotary.prepare`. Checks, and so compiles, each fused variant before its use."""
+    for name in ("rotary.fused_norm_calls", "rotary.fused_kv_calls"):
+        status.counts.setdefault(name, 0)
+    layers = list(rotary.attention_layers(runner.model))
+    for layer in layers:
+        if vars(layer).pop("mm_resident_fusion", None):  # runners may share a model
+            del layer.forward
+    section = rotary.section_of(runner)
+    # Where stock rotates, `rotary.prepare` has already logged it.
+    ours = bool(status.facts[f"{section}.enabled"])
+    reason = None if ours else "stock code rotates q and k"
+    reason = reason or rotary.first(rules.why_not_layer(layer, runner.device) for layer in layers)
+
+    norm_reason = reason or rotary.first(map(rules.why_not_norm, layers))
+    has_norm = any(map(rules.has_norm, layers))
+    norm = _decide(f"{section}.fused_norm", FUSE_NORM, norm_reason, log=ours and has_norm)
+    if FUSE_KV.on:
+        reason = reason or rotary.first(rules.why_not_kv(runner, layer, norm) for layer in layers)
+    writes = _decide(f"{section}.fused_kv", FUSE_KV, reason, log=ours)
+    if norm or writes:
+        _fuse(runner, layers, Fusion(norm, runner.token_to_kv_pool if writes else None))
+
+
+def _decide(fact: str, switch: Switch, reason: str | None, log: bool) -> bool:
+    status.facts[fact] = fused = switch.on and reason is None
+    if switch.on and reason:
+        status.facts[f"{fact}_reason"] = reason
+        if log:
+            logger.info("mm_resident: %s has no effect: %s", switch.variable, reason)
+    return fused
+
+
+def _fuse(runner: Any, layers: list[Any], fusion: Fusion) -> None:
+    variants = {layer: _variant(runner, layer, fusion.norm) for layer in layers}
+    for variant in dict.fromkeys(variants.values()):
+        # Stock's cast replaces the cache, so it must not come after a graph has captured it.
+        rotary.dispatch_once(variant)
+        cache, layout = variant.rotary.cos_sin_cache, rotary.layout_of(variant.rotary)
+        if fusion.norm:
+            rotary_check.check(variant, cache, layout, FUSE_NORM)
+        if fusion.pool is not None:
+            rotary_check.check(replace(variant, writes_kv=True), cache, layout, FUSE_KV)
+    for layer, variant in variants.items():
+        if fusion.pool is not None:
+            layout = rotary.layout_of(variant.rotary)
+            rotary_check.warm(
+                replace(variant, writes_kv=True), layout, _buffers(layer, fusion.pool)
+            )
+        layer.mm_resident_fusion = fusion
+        layer.forward = MethodType(_fused_forward, layer)
+
+
+def _variant(runner: Any, layer: Any, norm: bool) -> Variant:
+    dtypes = (layer.q_norm.weight.dtype, layer.k_norm.weight.dtype) if norm else ()
+    return replace(rotary.variant_of(runner, layer), norm_dtypes=dtypes)
