@@ -1,0 +1,242 @@
+"""The fused forward in SGLang's own attention layers, judged by their own forward."""
+
+import functools
+import logging
+
+import pytest
+import torch
+from sglang.srt.model_executor.forward_batch_info import ForwardMode
+from sglang.srt.model_executor.runner_utils.prefill_graph import prefill_graph_scope
+from sglang.srt.runtime_context import get_exec, get_observability, get_parallel
+
+from sglang_mm_resident._srt import attention_rules
+from sglang_mm_resident._switches import FUSE_KV, FUSE_NORM
+from sglang_mm_resident.kernels import _mrope_triton
+from tests.srt.attention_rig import (  # noqa: F401
+    FAMILIES,
+    HIDDEN,
+    Rig,
+    assert_same_results,
+    fresh_worker,
+    hooked,
+    reported,
+)
+
+
+@pytest.fixture
+def with_kv(monkeypatch):
+    monkeypatch.setenv(FUSE_KV.variable, "1")
+
+
+@pytest.mark.parametrize("kv", [False, True], ids=["default", "kv"])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_outputs_and_kv_contents_equal_stocks(family, kv, device, monkeypatch):
+    stock = Rig(family, device).on_stock()
+    if kv:
+        monkeypatch.setenv(FUSE_KV.variable, "1")
+    ours, norm = Rig(family, device).prepared(), family != "qwen2"
+    assert_same_results(ours, stock)
+    expected = {"fused_norm": norm, "fused_norm_calls": 2 * norm, "kernel_calls": 2}
+    expected |= {"fused_kv": kv, "fused_kv_calls": 2 * kv}
+    assert expected.items() <= reported().items()
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_half_precision_kv_contents_equal_the_backends_own_write(dtype, device, monkeypatch):
+    unfused = Rig("qwen3", device, dtype).prepared()
+    monkeypatch.setenv(FUSE_KV.variable, "1")
+    fused = Rig("qwen3", device, dtype).prepared()
+    assert torch.equal(fused.prefill_and_decode(), unfused.prefill_and_decode())
+    assert torch.equal(fused.kv(), unfused.kv())
+    assert reported()["fused_kv_calls"] == 2
+
+
+def test_start_up_warms_every_launch_and_leaves_no_trace(device, with_kv, monkeypatch):
+    """Triton compiles once for each set of dtypes, alignments and constants."""
+    launched, launch = [], _mrope_triton.rotate
+
+    def recording(tensors, geometry, eps):
+        layout = [t is not None and (t.dtype, t.data_ptr() % 16) for t in tensors]
+        buffer = tensors.key_buffer is not None and tensors.key_buffer.data_ptr()
+        launched.append((*layout, tensors.q.stride(0), tensors.k.stride(0), buffer, geometry))
+        launch(tensors, geometry, eps)
+
+    monkeypatch.setattr(_mrope_triton, "rotate", recording)
+    rig = Rig("qwen3", device, torch.bfloat16)
+    random_state = torch.get_rng_state()
+    rig.prepared(check=True)
+    assert torch.equal(torch.get_rng_state(), random_state)
+    assert not rig.kv().any()
+    assert reported()["kernel_calls"] == 0
+    warmed = set(launched)
+    launched.clear()
+    rig.prefill_and_decode()
+    with rig.serving():
+        in_a_prefill_graph(rig, rig.inputs(ForwardMode.EXTEND))
+    assert len(launched) == 3
+    assert set(launched) <= warmed
+
+
+def test_later_changes_to_projections_and_weights_take_effect(device, with_kv):
+    """LoRA wraps the projections, and weight updates and offloading replace parameters."""
+
+    class Adapted(torch.nn.Module):
+        def __init__(self, base):
+            super().__init__()
+            self.base = base
+
+        def forward(self, x):
+            return self.base(x)[0] / 2, None
+
+    rigs = Rig("qwen3", device).prepared(), Rig("qwen3", device).on_stock()
+    for layer in (rig.layer for rig in rigs):
+        layer.qkv_proj, layer.o_proj = Adapted(layer.qkv_proj), Adapted(layer.o_proj)
+        layer.k_norm.weight = torch.nn.Parameter(layer.k_norm.weight.flip(0))
+    assert_same_results(*rigs)
+
+
+def test_a_rank_with_no_token_skips_the_layer(device, with_kv):
+    rig = Rig("qwen3-moe", device).prepared()
+    empty = torch.empty(0, HIDDEN, device=device)
+    assert rig.layer(empty.new_empty(3, 0).long(), empty, None) is empty
+
+
+def test_preparing_twice_keeps_the_fusion(device):
+    Rig("qwen3", device).prepared().prepared().prefill_and_decode()
+    assert reported()["fused_norm_calls"] == 2
+
+
+def in_a_prefill_graph(rig, inputs):
+    with prefill_graph_scope(full_graph=False):
+        return rig.layer(**inputs)
+
+
+def verifying(rig, inputs):
+    inputs["forward_batch"].forward_mode = ForwardMode.TARGET_VERIFY
+    return rig.layer(**inputs)
+
+
+def on_another_pool(rig, inputs):
+    rig.token_to_kv_pool = Rig("qwen3", torch.device(rig.device)).token_to_kv_pool
+    rig.backend.__init__(rig)
+    return rig.layer(**inputs)
+
+
+@pytest.mark.parametrize("step", [in_a_prefill_graph, verifying, on_another_pool])
+def test_some_steps_leave_the_write_to_the_backend(step, device, with_kv):
+    rigs, results = (Rig("qwen3", device).on_stock(), Rig("qwen3", device).prepared()), []
+    for rig in rigs:
+        with rig.serving():
+            results.append((step(rig, rig.inputs(ForwardMode.EXTEND)), rig.kv()))
+    torch.testing.assert_close(*results, rtol=0, atol=5e-6)
+    assert (reported()["fused_norm_calls"], reported()["fused_kv_calls"]) == (1, 0)
+
+
+def test_torch_compile_traces_the_fused_norm_in_one_graph(device, with_kv):
+    stock, ours, graphs = Rig("qwen3", device).on_stock(), Rig("qwen3", device).prepared(), []
+
+    class Operands(torch.nn.Module):
+        """The torch_native backend loops over requests on the host, which cannot be traced."""
+
+        def forward(self, q, k, v, forward_batch, save_kv_cache):
+            assert save_kv_cache
+            return q + torch.cat([k, v], dim=1)
+
+    def backend(graph, examples):
+        graphs.append(graph)
+        return torch._dynamo.lookup_backend("aot_eager")(graph, examples)
+
+    stock.layer.attn = ours.layer.attn = Operands()
+    compiled = torch.compile(lambda given: ours.layer(**given), backend=backend, fullgraph=True)
+    expected = stock.layer(**stock.inputs())
+    for _ in range(2):
+        torch.testing.assert_close(compiled(ours.inputs()), expected, rtol=0, atol=5e-6)
+    (graph,) = graphs
+    assert graph.code.count("torch.ops.sglang_mm_resident.apply_mrope(") == 1
+
+
+def setting(path, value):
+    def arrange(rig, monkeypatch, _):
+        *parents, name = path.split(".")
+        monkeypatch.setattr(functools.reduce(getattr, parents, rig), name, value, raising=False)
+
+    return arrange
+
+
+def flag(group, **fields):
+    return lambda rig, _, request: enter(request, group().override(**fields))
+
+
+def enter(request, context):
+    context.__enter__()
+    request.addfinalizer(lambda: context.__exit__(None, None, None))
+
+
+def subclassed(rig, *_):
+    rig.layer.__class__ = type("Custom", (type(rig.layer),), {})
+
+
+def hooked_by_another(rig, monkeypatch, _):
+    forward = type(rig.layer).forward
+    wrapper = functools.wraps(forward)(lambda *args, **kwargs: forward(*args, **kwargs))
+    monkeypatch.setattr(type(rig.layer), "forward", wrapper)
+
+
+def unknown_version(rig, monkeypatch, _):
+    monkeypatch.setattr(attention_rules, "SUPPORTED_SGLANG", ())
+
+
+def pool(**options):
+    def arrange(rig, *_):
+        rig.token_to_kv_pool = Rig("qwen3", torch.device(rig.device), **options).token_to_kv_pool
+
+    return arrange
+
+
+NO_FUSION = {
+    "Custom has no fused path": subclassed,
+    "has hooked Qwen3Attention.forward": hooked_by_another,
+    "not a supported version": unknown_version,
+    "--enable-fused-qk-norm-rope": setting("layer.use_table_qk_norm_rope", True),
+    "SGLANG_USE_AITER": setting("layer.use_fused_qk_norm_mrope", True),
+    "--no-enable-fused": flag(lambda: get_exec().kernel, enable_fused_qk_norm_rope=False),
+    "deterministic": flag(lambda: get_exec().deterministic, enable_deterministic_inference=True),
+    "two-batch-overlap": flag(lambda: get_exec().overlap, enable_two_batch_overlap=True),
+    "tensor dumps": flag(get_observability, debug_tensor_dump_output_folder="dumps"),
+    "not a plain RMSNorm": setting("layer.k_norm.variance_epsilon", 1.0),
+}
+NO_KV_WRITE = {
+    "NHD layout": pool(kv_cache_layout="hnd"),
+    "not stored as torch.float32": setting("token_to_kv_pool.dtype", torch.float8_e4m3fn),
+    "KV scales": setting("layer.attn.v_scale", 2.0),
+    "backend trtllm_mha": setting("decode_attention_backend_str", "trtllm_mha"),
+    "context parallelism": flag(get_parallel, dcp_enabled=True),
+    "--enable-torch-compile": flag(lambda: get_exec().graph, enable_torch_compile=True),
+}
+
+
+@pytest.mark.parametrize("reason", NO_FUSION | NO_KV_WRITE)
+def test_a_refusal_is_logged_and_reported(reason, device, with_kv, monkeypatch, request, caplog):
+    caplog.set_level(logging.INFO)
+    rig, norm = Rig("qwen3", device), reason in NO_KV_WRITE
+    (NO_FUSION | NO_KV_WRITE)[reason](rig, monkeypatch, request)
+    rig.prepared()
+    assert (reported()["fused_norm"], reported()["fused_kv"]) == (norm, False)
+    assert ("forward" in vars(rig.layer)) == norm
+    assert reason in reported()["fused_kv_reason" if norm else "fused_norm_reason"]
+    assert reason in caplog.text
+
+
+def test_a_draft_fuses_only_the_norm(device, with_kv):
+    rig = Rig("qwen3", device)
+    rig.is_draft_worker = True
+    rig.prepared()
+    assert (reported()["draft"]["fused_norm"], reported()["draft"]["fused_kv"]) == (True, False)
+
+
+def test_with_the_norm_fusion_off_our_kernel_still_rotates(device, with_kv, monkeypatch):
+    monkeypatch.setenv(FUSE_NORM.variable, "0")
+    stock = Rig("qwen3", device).on_stock()
+    assert_same_results(Rig("qwen3", device).prepared(), stock)
+    assert (reported()["kernel_calls"], reported()["fused_norm_calls"]) == (2, 0)
+    assert FUSE_NORM.variable in reported()["fused_kv_reason"]
