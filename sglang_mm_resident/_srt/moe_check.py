@@ -12,8 +12,9 @@ from sglang_mm_resident.kernels._silu_fp8_spec import Quantised, Spec, empty_out
 # About half of these are live: enough for each worker to go round its prefetch buffers.
 _ROWS = 512
 _UNWRITTEN = 0x55
-# Rounding boundaries move about 1 value in 100,000 by one code; a fault moves far more.
-_MOST_MOVED = 1e-3
+# A value on a rounding boundary may move by one code, and clamping puts up to 0.3% of them there.
+# A fault in the rounding moves about half.
+_MOST_MOVED = 0.01
 
 
 @dataclass(frozen=True)
@@ -76,7 +77,8 @@ def _inputs(variant: Variant) -> tuple[torch.Tensor, torch.Tensor]:
     tokens = max(_ROWS // variant.experts, 4)
     shape = (variant.experts, tokens, 2 * variant.hidden)
     x = torch.empty(shape, dtype=variant.dtype, device=variant.device)
-    x.normal_(std=min(variant.spec.limit or 2.0, 8.0), generator=generator)
+    # Wide enough to reach the usual limits of 7 and 10.
+    x.normal_(std=4.0, generator=generator)
     pattern = (tokens, 0, 1, tokens - 1)
     counts = [pattern[expert % len(pattern)] for expert in range(variant.experts)]
     return x, torch.tensor(counts, dtype=torch.int32, device=variant.device)

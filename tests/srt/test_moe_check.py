@@ -26,8 +26,10 @@ def check_with(monkeypatch, device, spec, damage):
     check(device, spec)
 
 
+# A limit of 1.75 puts many clamped values on a tie, which the two may round apart.
 @pytest.mark.parametrize(
-    ("experts", "spec"), [(1, Spec()), (129, Spec(32, "ue8m0_packed", alpha=1.702, limit=7.0))]
+    ("experts", "spec"),
+    [(1, Spec(limit=1.75)), (129, Spec(32, "ue8m0_packed", alpha=1.702, limit=7.0))],
 )
 def test_the_kernel_passes_and_leaves_the_random_stream_alone(device, experts, spec):
     before = torch.get_rng_state()
