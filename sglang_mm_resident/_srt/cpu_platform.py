@@ -9,6 +9,7 @@ from sglang.srt.platforms.interface import SRTPlatform
 
 _DEFAULTS = {
     "mm_attention_backend": "sdpa",
+    "disaggregation_decode_retraction_backup": "cpu_tensor",  # the other registers CUDA memory
     # Stock would size both of these from most of the machine's memory.
     "max_total_tokens": 8192,
     "max_running_requests": 256,

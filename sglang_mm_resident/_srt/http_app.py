@@ -1,5 +1,6 @@
 """SGLang's HTTP app with a top-level `mm_resident` in /server_info. Importing this adds it."""
 
+import functools
 from typing import Any
 
 from sglang.srt.entrypoints import http_server
@@ -11,9 +12,9 @@ app = http_server.app
 _stock_server_info = http_server.server_info
 
 
-async def server_info() -> Any:
-    """SGLang's server information, with `mm_resident` summed over the data-parallel ranks."""
-    info = await _stock_server_info()
+@functools.wraps(_stock_server_info)  # FastAPI reads the parameters to pass from the signature
+async def server_info(*args: Any, **kwargs: Any) -> Any:
+    info = await _stock_server_info(*args, **kwargs)
     info["mm_resident"] = status.total([rank["mm_resident"] for rank in info["internal_states"]])
     return info
 
