@@ -42,7 +42,7 @@ def python(*arguments: object, env: Mapping[str, str] = {}, markdown: bool = Fal
     with tempfile.TemporaryFile("w+", errors="replace") as out:
         child = subprocess.Popen(
             [sys.executable, *words],
-            env=os.environ | dict(env),
+            env={"TQDM_MININTERVAL": "15", **os.environ, **env},  # each redraw becomes a line
             stdout=out,
             stderr=subprocess.PIPE,
             text=True,

@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError
+from pydantic import BaseModel, Field, PositiveInt, ValidationError
 
 from bench.serving.errors import ServingError
 
@@ -16,11 +16,7 @@ Side = Literal["baseline", "candidate"]
 _Figure = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 
 
-class _Strict(BaseModel):
-    model_config = ConfigDict(strict=True)
-
-
-class Setup(_Strict):
+class Setup(BaseModel):
     """What was asked for. Only rounds with one setup may share a file."""
 
     preset: str
@@ -42,7 +38,7 @@ class Setup(_Strict):
         return side == "candidate" and not self.control
 
 
-class Measurement(_Strict):
+class Measurement(BaseModel):
     """One run of the load generator against one server."""
 
     output_throughput: _Figure
@@ -57,14 +53,14 @@ class Measurement(_Strict):
     generator: dict[str, float]
 
 
-class Round(_Strict):
+class Round(BaseModel):
     seed: int
     first: Side
     baseline: Measurement
     candidate: Measurement
 
 
-class Results(_Strict):
+class Results(BaseModel):
     setup: Setup
     machine: dict[str, str]
     differing_settings: list[str]
