@@ -1,0 +1,113 @@
+"""The fused norm and KV write in real servers, with the Triton kernel executing."""
+
+import os
+from pathlib import Path
+
+import pytest
+import torch
+
+from sglang_mm_resident._switches import FUSE_KV
+from tests.server import client
+from tests.server.launching import NEWEST, TRITON
+
+SERVERS = {"qwen3-vl": TRITON, "qwen2.5-vl": NEWEST}
+LAYERS = 2
+
+# An SGLang plugin. It acts on an order file when /server_info next reaches the scheduler.
+PROBE = """
+from pathlib import Path
+
+import torch
+from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+
+ORDER = Path(__file__).with_name("order")
+removed = {}
+
+
+def obey(scheduler, *_):
+    if not ORDER.exists():
+        return
+    runner = scheduler.tp_worker.model_runner
+    pool, order = runner.token_to_kv_pool, ORDER.read_text()
+    ORDER.unlink()
+    buffers = [*pool.k_buffer, *pool.v_buffer]
+    if order == "dump":
+        torch.save(torch.stack(buffers), ORDER.with_name("kv.pt"))
+        return
+    for buffer in buffers:
+        buffer.zero_()
+    for layer in runner.model.modules():
+        if order == "unfused" and hasattr(layer, "mm_resident_fusion"):
+            removed[layer] = vars(layer).pop("forward")
+        elif layer in removed:
+            layer.forward = removed.pop(layer)
+
+
+def register():
+    target = "sglang.srt.managers.scheduler.Scheduler.get_internal_state"
+    HookRegistry.register(target, obey, HookType.BEFORE)
+"""
+
+
+@pytest.fixture(scope="module")
+def probe(tmp_path_factory):
+    directory = tmp_path_factory.mktemp("probe")
+    (directory / "kv_probe.py").write_text(PROBE)
+    metadata = directory / "kv_probe-0.dist-info"
+    metadata.mkdir()
+    (metadata / "METADATA").write_text("Name: kv_probe\nVersion: 0\n")
+    (metadata / "entry_points.txt").write_text("[sglang.srt.plugins]\nkv = kv_probe:register\n")
+    return directory
+
+
+@pytest.fixture(scope="module", params=SERVERS)
+def family(request):
+    return request.param
+
+
+@pytest.fixture
+def server(servers, family, probe):
+    env = SERVERS[family]
+    path = os.pathsep.join(filter(None, [env.get("PYTHONPATH"), str(probe)]))
+    env = env | {FUSE_KV.variable: "1", "PYTHONPATH": path}
+    # Fewer slots than requests, and chunks that split images and run beside decodes.
+    flags = ("--max-running-requests", "3", "--chunked-prefill-size", "32", "--enable-mixed-chunk")
+    return servers(*flags, family=family, env=env)
+
+
+def test_a_mixed_batch_agrees_with_transformers(server, family, judges):
+    client.check_together(server, judges(family))
+    counters, norm = server.counters(), family == "qwen3-vl"
+    calls = LAYERS * sum(counters["steps_by_mode"].values())
+    expected = {"enabled": True, "kernel_calls": calls, "stock_calls": 0}
+    expected |= {"fused_norm": norm, "fused_norm_calls": calls * norm}
+    expected |= {"fused_kv": True, "fused_kv_calls": calls}
+    assert counters["backend"] == "triton"
+    assert expected.items() <= counters["rotary"].items()
+
+
+def kv_after_a_request(server, judge, probe: Path, path):
+    """(keys then values of each layer, slots, heads, head size), and the number of fused writes."""
+
+    def order(word):
+        (probe / "order").write_text(word)
+        return server.counters()["rotary"]["fused_kv_calls"]
+
+    assert server.post("/flush_cache", params={"timeout": 30}).ok
+    before = order(path)
+    client.check(server, judge, client.ONE_IMAGE, new_tokens=4)
+    assert server.post("/flush_cache", params={"timeout": 30}).ok  # waits for the last step
+    writes = order("dump") - before
+    return torch.load(probe / "kv.pt", map_location="cpu"), writes
+
+
+def test_the_kv_contents_equal_the_unfused_paths(server, family, judges, probe):
+    judge = judges(family)
+    unfused, no_writes = kv_after_a_request(server, judge, probe, "unfused")
+    fused, writes = kv_after_a_request(server, judge, probe, "fused")
+    assert no_writes == 0 < writes
+    prompt_tokens = judge.encode(client.ONE_IMAGE)["input_ids"].shape[1]
+    assert (fused.flatten(2).any(2).sum(1) >= prompt_tokens + 3).all()
+    # The fused norm sums in another order; a write alone changes no bit.
+    error = 2e-5 if family == "qwen3-vl" else 0
+    torch.testing.assert_close(fused, unfused, rtol=0, atol=error)
