@@ -67,7 +67,7 @@ def python(*arguments: object, env: Mapping[str, str] = {}, markdown: bool = Fal
 
 def plan(args: argparse.Namespace, device: str) -> Iterator[Step]:
     if "tests" in args.only:
-        pytest = partial(python, "-m", "pytest", "-q", "--tb=short", "-ra")
+        pytest = partial(python, "-m", "pytest", "-q", "--tb=short", "-ra", "--disable-warnings")
         tests = Path(os.path.relpath(ROOT / "tests"))
         where = "on the GPU" if device == "cuda" else "in Triton's interpreter, on the CPU"
         yield Step(f"Kernel tests, {where}", partial(pytest, tests / "kernels", "-m", "not gpu"))

@@ -19,9 +19,13 @@ def measure(setup: Setup, dataset: Path | None, side: Side, seed: int) -> Measur
         before = inspect(setup, side, url)
         tokenizer = setup.model if setup.urls and setup.model else before["tokenizer_path"]
         with _blaming(setup, side, url):
-            record = generator.run(url, tokenizer, generator.workload(setup, seed, dataset))
+            try:
+                record = generator.run(url, tokenizer, generator.workload(setup, seed, dataset))
+            except ServingError:
+                _survivor_info(url)  # a death explains the generator's traceback
+                raise
+            after = _survivor_info(url)
             guards.check_requests(setup, record)
-            after = endpoint.server_info(url)
             if setup.expects_ours(side):
                 guards.check_our_code_ran(setup, before["mm_resident"], after["mm_resident"])
             return _measurement(setup, record, after)
@@ -33,6 +37,13 @@ def inspect(setup: Setup, side: Side, url: str) -> dict[str, Any]:
     with _blaming(setup, side, url):
         guards.check_server(setup, side, info, reads_images)
     return info
+
+
+def _survivor_info(url: str) -> dict[str, Any]:
+    try:
+        return endpoint.server_info(url)
+    except ServingError as error:
+        raise ServingError("the server died or stopped answering during the run") from error
 
 
 @contextlib.contextmanager

@@ -4,10 +4,11 @@ import socket
 
 import pytest
 
-from bench.serving import endpoint, guards
+from bench.serving import endpoint, generator, guards
 from bench.serving.cli import main
 from bench.serving.errors import ServingError
-from tests.bench.accuracy_stubs import serve
+from bench.serving.measure import measure
+from tests.bench.accuracy_stubs import HANG_UP, serve
 from tests.bench.test_serving_results import example
 
 MOE = "SGLANG_MM_RESIDENT_MOE"
@@ -114,3 +115,24 @@ def test_a_dead_server_is_named(capsys, tmp_path):
 def test_another_service_on_the_port_is_named(capsys, tmp_path, reply, cause):
     with serve(lambda request: reply) as port:
         assert cause in refusal(capsys, tmp_path, port)
+
+
+@pytest.mark.parametrize(
+    ("dies", "cause"), [(True, "the server died"), (False, "the generator's own fault")]
+)
+def test_a_failed_load_is_blamed_on_the_server_only_if_it_died(monkeypatch, dies, cause):
+    info = dict.fromkeys(
+        ["model_path", "tokenizer_path", "version", "has_image_understanding"], "x"
+    )
+    replies = [(200, info)]
+
+    def failing_load(*_):
+        if dies:
+            replies.append(HANG_UP)
+        raise ServingError("the generator's own fault")
+
+    monkeypatch.setattr(generator, "run", failing_load)
+    with serve(lambda request: replies[-1]) as port:
+        setup = example(urls={"baseline": f"http://127.0.0.1:{port}"})[0].setup
+        with pytest.raises(ServingError, match=rf"stock \(.*{port}\): {cause}"):
+            measure(setup, None, "baseline", seed=1)
