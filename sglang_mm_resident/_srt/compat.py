@@ -9,20 +9,19 @@ from sglang.srt.model_executor.forward_batch_info import ForwardBatch
 from sglang_mm_resident._srt.admission import delta_of, pool_of
 from sglang_mm_resident._srt.seams import Seam
 
-try:
+# Told by a feature, since a build from source may carry any version number.
+_IS_1 = hasattr(ForwardBatch, "extend_mrope_positions_cpu")
+
+if _IS_1:
     from sglang.srt.managers.req_types import MultimodalInputs
-except ImportError:
+else:
     from sglang.srt.managers.schedule_batch import MultimodalInputs
 
-__all__ = ["MultimodalInputs", "ragged_verify_layout", "seams"]
-
-# From 1.0.1, the DSpark draft builds MRoPE positions outside any ForwardBatch.
-_DSPARK_HAS_MROPE = hasattr(ForwardBatch, "extend_mrope_positions_cpu")
-_LAYOUT_ON_FORWARD_BATCH = hasattr(ForwardBatch, "ragged_verify_layout")
+__all__ = ["MultimodalInputs", "ragged_verify_layout", "seams", "stock_clamps_after_silu"]
 
 
 def ragged_verify_layout(forward_batch: ForwardBatch) -> Any:
-    holder = forward_batch if _LAYOUT_ON_FORWARD_BATCH else forward_batch.spec_info
+    holder = forward_batch if _IS_1 else forward_batch.spec_info
     return getattr(holder, "ragged_verify_layout", None)
 
 
@@ -59,9 +58,26 @@ def _dspark_inject(
     original(injector, positions=positions, batch=batch, **kwargs)
 
 
+def _attend_within_frames(
+    original: Callable[..., torch.Tensor], tower: Any, x: torch.Tensor, grid_thw: torch.Tensor
+) -> torch.Tensor:
+    """Qwen2.5-VL's vision tower must treat a video's frames apart; in 0.5.23 they mix."""
+    frames = [[1, h, w] for t, h, w in grid_thw.tolist() for _ in range(t)]
+    if len(frames) > len(grid_thw):
+        grid_thw = grid_thw.new_tensor(frames)
+    return original(tower, x, grid_thw)
+
+
+def stock_clamps_after_silu() -> bool:
+    """0.5.23's MoE runner ignores a gemm1_clamp_limit that comes without gemm1_alpha."""
+    return _IS_1
+
+
 def seams() -> list[Seam]:
-    if not _DSPARK_HAS_MROPE:
-        return []
+    if not _IS_1:
+        tower = "sglang.srt.models.qwen2_5_vl.Qwen2_5_VisionTransformer.forward"
+        return [Seam(tower, _attend_within_frames, uses=("x", "grid_thw"))]
+    # The DSpark draft builds MRoPE positions outside any ForwardBatch.
     return [
         Seam(
             "sglang.srt.model_executor.forward_batch_info.ForwardBatch.extend_mrope_positions_cpu",

@@ -34,6 +34,14 @@ class TorchCpuPlatform(CpuDeviceMixin, SRTPlatform):
         if server_args.dtype == "auto":
             server_args.dtype = "float32"
 
+    def post_load_model(self, model: torch.nn.Module) -> None:
+        from sglang.srt.runtime_context import get_disagg
+
+        if get_disagg().disaggregation_mode == "prefill":
+            from sglang.srt.disaggregation.mooncake.conn import MooncakeKVSender
+
+            MooncakeKVSender.supports_host_tensor_indices = False  # that path needs CUDA events
+
     def get_default_attention_backend(self) -> str:
         return "torch_native"
 

@@ -1,8 +1,6 @@
 """Runs our SiLU-multiply + FP8 kernel between the two GEMMs of SGLang's masked DeepGEMM runner."""
 
-import functools
 import importlib
-import inspect
 import logging
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -10,7 +8,7 @@ from typing import Any
 import torch
 
 from sglang_mm_resident import _switches
-from sglang_mm_resident._srt import moe_check, status
+from sglang_mm_resident._srt import compat, moe_check, status
 from sglang_mm_resident._srt.moe_check import Variant
 from sglang_mm_resident._srt.seams import Seam
 from sglang_mm_resident.kernels import _backend
@@ -111,15 +109,7 @@ def _activation(options: dict[str, Any]) -> dict[str, Any] | None:
         return None
     if alpha is not None:
         return {"alpha": alpha, "limit": clamp}
-    return {"limit": clamp, "limit_after_silu": True} if _stock_clamps_after_silu() else None
-
-
-@functools.cache
-def _stock_clamps_after_silu() -> bool:
-    """Version difference: 0.5.23 ignores a gemm1_clamp_limit that comes without gemm1_alpha."""
-    from sglang.kernels.ops.moe.ep_moe_kernels import silu_and_mul_masked_post_quant_fwd
-
-    return "post_silu_clamp" in inspect.signature(silu_and_mul_masked_post_quant_fwd).parameters
+    return {"limit": clamp, "limit_after_silu": True} if compat.stock_clamps_after_silu() else None
 
 
 def _model_plans(model: torch.nn.Module, device: str) -> Iterator[Variant | str]:
