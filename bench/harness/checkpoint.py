@@ -71,7 +71,7 @@ def _vision_language(family: str, tokenizer: Any) -> tuple[Any, Any]:
         vision |= {"embed_dim": 64, "hidden_size": _HIDDEN}
     elif family == "qwen2.5-vl":
         config, processor = transformers.Qwen2_5_VLConfig, transformers.Qwen2_5_VLProcessor
-        vision |= {**tower, "fullatt_block_indexes": [1], "tokens_per_second": 2}
+        vision |= {**tower, "fullatt_block_indexes": [1], "tokens_per_second": 16}
     else:
         config, processor = transformers.Qwen3VLConfig, transformers.Qwen3VLProcessor
         text = _text_config(tokenizer, mrope_section=[12, 10, 10], mrope_interleaved=True)

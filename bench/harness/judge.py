@@ -67,18 +67,19 @@ class Judge:
         if self._sees:
             self.model.model.rope_deltas = None  # or a text prompt would inherit the last one's
         logits = self.model(**inputs, use_cache=False, logits_to_keep=count + 1).logits
-        return logits[0, :-1].log_softmax(-1)
+        return logits[0, :-1].float().log_softmax(-1)
 
     def verdict(
         self,
         history: Sequence[dict[str, Any] | Sequence[int]],
         tokens: Sequence[int],
-        logprobs: Sequence[float],
+        logprobs: Sequence[float] | None,
     ) -> Verdict:
-        """Judge a greedy continuation of `history`."""
+        """Judge a greedy continuation. Without log-probs, measure the gap to the best token."""
         expected = self.logprobs([*history, tokens])
         chosen = expected[range(len(tokens)), list(tokens)]
-        error = (chosen - torch.tensor(logprobs)).abs().max().item()
+        claimed = expected.amax(-1) if logprobs is None else torch.tensor(logprobs)
+        error = (chosen - claimed).abs().max().item()
         return Verdict(expected.argmax(-1).tolist() == list(tokens), error)
 
     def _as_inputs(self, tokens: Sequence[int]) -> dict[str, Any]:
@@ -86,7 +87,9 @@ class Judge:
         return {"input_ids": ids} | ({"mm_token_type_ids": 0 * ids} if self._sees else {})
 
 
-def generated(reply: dict[str, Any]) -> tuple[list[int], list[float]]:
+def generated(reply: dict[str, Any]) -> tuple[list[int], list[float] | None]:
     """The tokens and log-probs in a reply from /generate."""
-    entries = reply["meta_info"]["output_token_logprobs"]
+    entries = reply["meta_info"].get("output_token_logprobs")
+    if entries is None:
+        return reply["output_ids"], None
     return [entry[1] for entry in entries], [entry[0] for entry in entries]
