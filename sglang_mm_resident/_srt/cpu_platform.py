@@ -1,5 +1,7 @@
 """A plain-torch platform, so that SGLang's GPU wheel serves on any CPU."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,6 +16,14 @@ _DEFAULTS = {
     "max_total_tokens": 8192,
     "max_running_requests": 256,
 }
+
+
+def _never_pinned(factory: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    @functools.wraps(factory)
+    def create(*args: Any, pin_memory: bool = False, **kwargs: Any) -> torch.Tensor:
+        return factory(*args, **kwargs)
+
+    return create
 
 
 class TorchCpuPlatform(CpuDeviceMixin, SRTPlatform):
@@ -35,8 +45,15 @@ class TorchCpuPlatform(CpuDeviceMixin, SRTPlatform):
             server_args.dtype = "float32"
 
     def post_load_model(self, model: torch.nn.Module) -> None:
+        """Fill the gaps that SGLang leaves off the GPU. Their modules import this one."""
+        from sglang.srt.layers.attention.torch_native_backend import TorchNativeAttnBackend
         from sglang.srt.runtime_context import get_disagg
 
+        # DP attention and LoRA ask for pinned memory too.
+        for name in ("tensor", "empty", "zeros"):
+            setattr(torch, name, _never_pinned(getattr(torch, name)))
+        # DP attention pads a batch with rows of this length.
+        TorchNativeAttnBackend.get_cuda_graph_seq_len_fill_value = lambda _: 1
         if get_disagg().disaggregation_mode == "prefill":
             from sglang.srt.disaggregation.mooncake.conn import MooncakeKVSender
 
