@@ -20,7 +20,7 @@ from sglang.srt.runtime_context import SpawnRanks, publish
 from sglang.srt.sampling.sampling_params import SamplingParams
 from sglang.srt.server_args import PortArgs, prepare_server_args
 
-from sglang_mm_resident._srt import front, status
+from sglang_mm_resident._srt import status
 from sglang_mm_resident._srt.admission import RequestPool
 from sglang_mm_resident._srt.compat import MultimodalInputs
 from tests.scheduler import formula
@@ -44,7 +44,6 @@ def media(parts):
 
 class Rig:
     def __init__(self, model, device_flags):
-        front.require_worker_seams()
         args = prepare_server_args(["--model-path", str(model), *device_flags, *FLAGS])
         args.resolve_once()
         publish(args, role="scheduler", ranks=SpawnRanks(world_rank=0, dp_rank=None, gpu_id=0))
@@ -62,11 +61,14 @@ class Rig:
     def pool(self):
         return self.table.mm_resident_pool
 
-    def reset(self, backend):
+    def clear(self):
         self.scheduler.abort_request(AbortReq(abort_all=True))
         self.expected.clear()
         self.drain()
         self.forwards.clear()
+
+    def reset(self, backend):
+        self.clear()
         status.counts.clear()
         with mock.patch("sglang_mm_resident._pool.backend_name", return_value=backend):
             RequestPool(self.table)
