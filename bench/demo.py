@@ -13,6 +13,7 @@ from bench.harness import checkpoint
 from bench.harness.judge import FP32_TOLERANCE, Judge, generated
 from bench.harness.prompts import Image, Prompt
 from bench.harness.server import Server, ServerError, serve
+from bench.harness.signals import unwind_on_signals
 
 CHATS = {
     "text": Prompt("What is the capital of France?"),
@@ -35,7 +36,7 @@ def chat(server: Server, prompt: Prompt) -> dict[str, Any]:
 
 def run(model: str | Path) -> bool:
     on_gpu = torch.accelerator.is_available()
-    flags = ["--dtype", "float16", "--max-total-tokens", "8192"] if on_gpu else ["--device", "cpu"]
+    flags = ["--max-total-tokens", "8192"] if on_gpu else ["--device", "cpu"]
     print(f"Starting the server on {'the GPU' if on_gpu else 'CPU'}...", flush=True)
     with serve(model, flags, progress=True) as server:
         replies = {name: chat(server, prompt) for name, prompt in CHATS.items()}
@@ -73,4 +74,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
+    unwind_on_signals()
     main()

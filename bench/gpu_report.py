@@ -15,9 +15,10 @@ from pathlib import Path
 from tabulate import tabulate
 
 from bench.harness.server import serve
+from bench.harness.signals import unwind_on_signals
 from bench.serving import commands, machine, results, table
 from bench.serving.cli import check_server_flags, positive
-from bench.serving.errors import ServingError, note, tail, unwind_on_signals
+from bench.serving.errors import ServingError, note, tail
 from bench.serving.presets import DEFAULT, PRESETS
 from sglang_mm_resident import _switches
 
@@ -73,6 +74,7 @@ def plan(args: argparse.Namespace, device: str) -> Iterator[Step]:
         yield Step(f"Kernel tests, {where}", partial(pytest, tests / "kernels", "-m", "not gpu"))
         if device == "cuda":
             yield Step("Tests that need a GPU", partial(pytest, tests, "-m", "gpu"))
+            yield Step("SGLang's scheduler, on the GPU", partial(pytest, tests / "scheduler"))
     if "kernels" in args.only:
         yield Step("Kernels against their peers", partial(python, "-m", "bench.kernels"))
     if "host-cost" in args.only:

@@ -17,6 +17,7 @@ from bench.harness import checkpoint
 from bench.harness.judge import FP32_TOLERANCE, Judge, generated
 from bench.harness.prompts import Image, Prompt
 from bench.harness.server import Server, serve
+from bench.harness.signals import unwind_on_signals
 
 FLAGS = [
     *("--device", "cpu", "--chunked-prefill-size", "64", "--enable-mixed-chunk"),
@@ -129,4 +130,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
+    unwind_on_signals()
     main()

@@ -41,6 +41,7 @@ def _tokenizer() -> Any:
         tokenizer_object=bytewise,
         eos_token="<|im_end|>",
         pad_token="<|endoftext|>",
+        extra_special_tokens=_SPECIAL_TOKENS,  # or a load generator would draw them as text
         chat_template=_CHAT_TEMPLATE,
     )
 
@@ -68,7 +69,7 @@ def _vision_language(family: str, tokenizer: Any) -> tuple[Any, Any]:
     patch, video = 14, transformers.Qwen2VLVideoProcessor
     if family == "qwen2-vl":
         config, processor = transformers.Qwen2VLConfig, transformers.Qwen2VLProcessor
-        vision |= {"embed_dim": 64, "hidden_size": _HIDDEN}
+        vision |= {"embed_dim": 64, "in_chans": 3, "hidden_size": _HIDDEN}
     elif family == "qwen2.5-vl":
         config, processor = transformers.Qwen2_5_VLConfig, transformers.Qwen2_5_VLProcessor
         vision |= {**tower, "fullatt_block_indexes": [1], "tokens_per_second": 16}

@@ -81,6 +81,9 @@ def serve(
         environment[_switches.PLUGIN.variable] = "0"
         if _plugin.requested_device(flags) == "cpu":
             environment["SGLANG_PLATFORM"] = _plugin.CPU_PLATFORM
+    # A crashed server would otherwise linger for a minute, waiting for dumps.
+    for dump in ("SGLANG_PYSPY_DUMP_BEFORE_CRASH", "SGLANG_CUDA_COREDUMP_BEFORE_CRASH"):
+        environment.setdefault(dump, "0")
     environment.update(env or {})
     launcher = "sglang.launch_server" if stock else "sglang_mm_resident.launch_server"
     port = free_port()
