@@ -5,7 +5,7 @@ import sys
 from importlib.metadata import entry_points
 
 from sglang_mm_resident import _plugin, _switches
-from sglang_mm_resident._errors import LaunchError
+from sglang_mm_resident._errors import LaunchError, not_installed
 
 __all__: list[str] = []
 
@@ -39,12 +39,15 @@ def _serve(argv: list[str]) -> None:
     _plugin.choose_platform(argv)
 
     # Importing SGLang picks the platform, so it has to come after the lines above.
-    from sglang.launch_server import run_server
-    from sglang.srt.plugins import load_plugins
-    from sglang.srt.server_args import prepare_server_args
-    from sglang.srt.utils import kill_process_tree
+    try:
+        from sglang.launch_server import run_server
+        from sglang.srt.plugins import load_plugins
+        from sglang.srt.server_args import prepare_server_args
+        from sglang.srt.utils import kill_process_tree
 
-    from sglang_mm_resident._srt import front, seams
+        from sglang_mm_resident._srt import front, seams
+    except ImportError as error:
+        raise not_installed(str(error)) from error
 
     load_plugins()
     seams.require(front.seams())

@@ -33,7 +33,7 @@ class TorchCpuPlatform(CpuDeviceMixin, SRTPlatform):
     def __init__(self) -> None:
         super().__init__()
         # SGLang pins video frames without asking the platform, which raises where there is no GPU.
-        torch.Tensor.pin_memory = lambda tensor, *_: tensor  # type: ignore[method-assign,assignment,misc]
+        torch.Tensor.pin_memory = lambda tensor, *_: tensor  # type: ignore[method-assign]
 
     def apply_server_args_defaults(self, server_args: Any) -> None:
         for name, value in _DEFAULTS.items():

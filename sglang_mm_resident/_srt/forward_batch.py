@@ -68,8 +68,10 @@ class ResidentForwardBatch(ForwardBatch):
         if seq_positions is None:
             seq_positions = batch.spec_info.positions
             if (layout := compat.ragged_verify_layout(self)) is not None:
-                rows = self.req_pool_indices, layout.extend_start_loc, layout.verify_lens
-                self.mrope_positions = pool.ragged(seq_positions.reshape(-1), *rows)
+                size = self.batch_size  # a layout may have rows for graph padding
+                rows = layout.extend_start_loc[:size], layout.verify_lens[:size]
+                indices = seq_positions.reshape(-1)
+                self.mrope_positions = pool.ragged(indices, self.req_pool_indices, *rows)
                 return
         self.mrope_positions = pool.uniform(seq_positions, self.req_pool_indices)
 

@@ -1,13 +1,15 @@
 """Sends requests to a real server and has Transformers judge the replies."""
 
+import copy
 from concurrent.futures import ThreadPoolExecutor
 
-from bench.harness.judge import generated
+from bench.harness.judge import FP32_TOLERANCE, generated
 from bench.harness.prompts import Image, Prompt
 
 TEXT = Prompt("What is the capital of France?")
 ONE_IMAGE = Prompt("Look:", Image(112, 112), "What is it?")
 TWO_IMAGES = Prompt(Image(56, 140, 1), " or ", Image(168, 84, 2), "Which?")
+TWO_SEARCHES = [Prompt("A", Image(112, 112, 11), "?"), Prompt("B", Image(84, 56, 12), "?")]
 MIXED = [
     ONE_IMAGE,
     TEXT,
@@ -52,8 +54,65 @@ def check_together(server, judge, prompts=MIXED, new_tokens=6, **body):
     return replies
 
 
+def check_half_precision(server, judge, dtype):
+    """The server may stray from fp32 about as far as Transformers does in the same dtype."""
+    rounding = copy.copy(judge)
+    rounding.model = type(judge.model).from_pretrained(judge.model.name_or_path, dtype=dtype)
+    with ThreadPoolExecutor(len(MIXED)) as threads:
+        replies = list(threads.map(lambda prompt: generate(server, prompt, 16), MIXED))
+    ours = theirs = 0
+    for prompt, reply in zip(MIXED, replies, strict=True):
+        tokens, logprobs = generated(reply)
+        exact, rounded = (
+            model.logprobs([judge.encode(prompt), tokens])[range(16), tokens]
+            for model in (judge, rounding)
+        )
+        ours += (exact.new_tensor(logprobs) - exact).abs().sum()
+        theirs += (rounded - exact).abs().sum()
+    assert server.info()["dtype"] == dtype
+    assert ours < 1.5 * theirs
+    assert_nothing_left_to_stock(server)
+
+
 def assert_nothing_left_to_stock(server):
     counters = server.counters()
     assert counters["decode_steps"] > 0
     assert counters["stock_steps"] == 0
     assert counters["stock_steps_by_mode"] == {}
+
+
+def check_beams(server, judge, prompts, width=3, new_tokens=6):
+    """One batch, so the searches surely share their decode steps."""
+    bodies = [p.generate_body(new_tokens, beam_width=width, n=width) for p in prompts]
+    batch = {name: [body[name] for body in bodies] for name in ("text", "image_data")}
+    response = server.post("/generate", batch | {"sampling_params": bodies[0]["sampling_params"]})
+    assert response.ok, response.text
+    for prompt, reply in zip(prompts, response.json(), strict=True):
+        beams = reply["meta_info"]["beam_results"]
+        assert len({tuple(beam["output_ids"]) for beam in beams}) == width
+        for beam in beams:
+            tokens = beam["output_ids"]
+            logprobs = judge.logprobs([judge.encode(prompt), tokens])[range(new_tokens), tokens]
+            score = beam["meta_info"]["sequence_score"]
+            assert abs(score - logprobs.mean().item()) < FP32_TOLERANCE
+
+
+def check_session(server, judge, streaming):
+    opened = server.post("/open_session", {"capacity_of_str_len": 4096, "streaming": streaming})
+    session, history, rid = opened.json(), [], None
+    for turn in (
+        Prompt("abc", Image(56, 56, 5 + streaming), "eleven more"),
+        Prompt("fifteen tokens."),
+        Prompt("And", Image(112, 84, 7), "this?"),
+        Prompt("Thanks"),
+    ):
+        reply = generate(server, turn, 4, session_params={"id": session, "rid": rid})
+        history.append(judge.encode(turn))
+        tokens, logprobs = generated(reply)
+        lengths = (item["input_ids"].numel() if isinstance(item, dict) else 4 for item in history)
+        assert reply["meta_info"]["prompt_tokens"] == sum(lengths)
+        found = judge.verdict(history, tokens, logprobs)
+        assert found.right, (turn, found)
+        history.append(tokens)
+        rid = reply["meta_info"]["id"]
+    server.post("/close_session", {"session_id": session})

@@ -54,7 +54,7 @@ def judge(judges):
 
 @pytest.fixture(scope="package")
 def servers(checkpoints):
-    """`servers(*flags, family=, env=)`. Call `servers.stop()` before starting one by other means."""
+    """Call `servers.stop()` before starting a server by any other means."""
     running = Servers(checkpoints)
     yield running
     running.stop()

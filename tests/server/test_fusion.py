@@ -70,8 +70,8 @@ def server(servers, family, probe):
     env = SERVERS[family]
     path = os.pathsep.join(filter(None, [env.get("PYTHONPATH"), str(probe)]))
     env = env | {FUSE_KV.variable: "1", "PYTHONPATH": path}
-    # Fewer slots than requests, and chunks that split images and run beside decodes.
-    flags = ("--max-running-requests", "3", "--chunked-prefill-size", "32", "--enable-mixed-chunk")
+    # Fewer slots than requests, and chunks that split images.
+    flags = ("--max-running-requests", "6", "--chunked-prefill-size", "32")
     return servers(*flags, family=family, env=env)
 
 
@@ -84,6 +84,11 @@ def test_a_mixed_batch_agrees_with_transformers(server, family, judges):
     expected |= {"fused_kv": True, "fused_kv_calls": calls}
     assert counters["backend"] == "triton"
     assert expected.items() <= counters["rotary"].items()
+
+
+def test_two_beam_searches_at_once(server, family, judges):
+    """Stock 1.0.1 crashes on this."""
+    client.check_beams(server, judges(family), client.TWO_SEARCHES)
 
 
 def kv_after_a_request(server, judge, probe: Path, path):

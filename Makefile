@@ -1,0 +1,49 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/uv pip install --python $(BIN)/python
+
+# A server starts in half the time with cached bytecode.
+unexport PYTHONDONTWRITEBYTECODE
+# SGLang builds kernels with the ninja that it installs.
+export PATH := $(CURDIR)/$(BIN):$(PATH)
+
+.PHONY: demo test test-disaggregation lint gpu-report install
+
+demo: .venv/.installed
+	$(BIN)/python -m bench.demo $(if $(MODEL),--model-path "$(MODEL)")
+
+test: .venv/.installed .venv/.sglang-1.0.1
+	$(BIN)/python -m pytest $(ARGS)
+
+# Mooncake also needs the system's libibverbs.
+test-disaggregation: .venv/.mooncake
+	$(BIN)/python -m pytest tests/disaggregation $(ARGS)
+
+lint: .venv/.installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+gpu-report: .venv/.installed .venv/.sglang-1.0.1
+	$(if $(MODEL),,$(error Give a model: make gpu-report MODEL=Qwen/Qwen2.5-VL-7B-Instruct))
+	$(BIN)/python -m bench.gpu_report --model-path "$(MODEL)" $(ARGS)
+
+install: .venv/.installed .venv/.sglang-1.0.1 .venv/.mooncake
+
+$(BIN)/uv:
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet uv
+
+.venv/.installed: pyproject.toml | $(BIN)/uv
+	$(INSTALL) --editable ".[dev]" sglang==0.5.23
+	touch $@
+
+# The second SGLang shares the first one's dependencies, and adds two.
+.venv/.sglang-1.0.1: | .venv/.installed
+	$(INSTALL) blake3 meteorjson
+	$(INSTALL) --no-deps --target .venv/sglang-1.0.1 sglang==1.0.1
+	touch $@
+
+.venv/.mooncake: | .venv/.installed
+	$(INSTALL) mooncake-transfer-engine-non-cuda
+	touch $@

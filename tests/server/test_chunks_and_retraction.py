@@ -1,0 +1,72 @@
+"""Chunked prefill, mixed chunks and forced retraction, on both SGLang versions."""
+
+import pytest
+
+from bench.harness.judge import generated
+from bench.harness.prompts import Image, Prompt
+from bench.harness.versions import NEWEST_VERSION
+from tests.server import client
+from tests.server.launching import NEWEST, TRITON
+
+CHUNKS = ("--chunked-prefill-size", "32", "--enable-mixed-chunk")
+RETRACT = {"SGLANG_TEST_RETRACT": "1", "SGLANG_TEST_RETRACT_INTERVAL": "5"}
+# The soak test has overlap and chunks on 0.5.23.
+SETUPS = {
+    "0.5.23": (("--disable-overlap-schedule",), TRITON),
+    NEWEST_VERSION: (("--enable-streaming-session",), NEWEST),
+}
+
+
+class Modes:
+    @pytest.fixture
+    def server(self, servers):
+        flags, env = SETUPS[self.version]
+        running = servers(*CHUNKS, *flags, env=env | RETRACT)
+        assert running.info()["version"] == self.version
+        yield running
+        client.assert_nothing_left_to_stock(running)
+
+    def test_image_across_a_chunk_boundary(self, server, judge):
+        before = server.counters()
+        reply = client.check(server, judge, Prompt("x" * 19, Image(112, 112, 21), "abc"))
+        after = server.counters()
+        assert reply["meta_info"]["prompt_tokens"] == 40
+        assert after["steps_by_mode"]["extend"] - before["steps_by_mode"]["extend"] == 2
+        assert after["deltas_uploaded"] - before["deltas_uploaded"] == 1
+
+    def test_mixed_chunks(self, server, judge):
+        """SGLang mixes no request that wants log-probs, so a second turn reads the first's KV."""
+        session = server.post("/open_session", {"capacity_of_str_len": 4096}).json()
+        before = server.counters()["steps_by_mode"].get("mixed", 0)
+        replies = client.check_together(
+            server, judge, return_logprob=False, session_params={"id": session}
+        )
+        assert server.counters()["steps_by_mode"]["mixed"] >= before + 2
+        for prompt, first in zip(client.MIXED, replies, strict=True):
+            branch = {"id": session, "rid": first["meta_info"]["id"]}
+            second = client.generate(server, Prompt("?"), 2, session_params=branch)
+            history = [judge.encode(prompt), first["output_ids"], judge.encode(Prompt("?"))]
+            assert second["meta_info"]["cached_tokens"] >= second["meta_info"]["prompt_tokens"] - 2
+            assert judge.verdict(history, *generated(second)).right
+        server.post("/close_session", {"session_id": session})
+
+    def test_repeated_retraction(self, server, judge):
+        replies = client.check_together(server, judge, new_tokens=16)
+        retractions = [
+            reply["meta_info"]["num_retractions"]
+            for prompt, reply in zip(client.MIXED, replies, strict=True)
+            if prompt.images
+        ]
+        assert max(retractions) >= 2
+
+
+class TestOldestWithoutOverlap(Modes):
+    version = "0.5.23"
+
+
+class TestNewest(Modes):
+    version = NEWEST_VERSION
+
+    @pytest.mark.parametrize("streaming", [False, True])
+    def test_session(self, server, judge, streaming):
+        client.check_session(server, judge, streaming)

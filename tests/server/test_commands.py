@@ -1,0 +1,27 @@
+"""The demo and the soak test, as a user runs them."""
+
+import os
+import subprocess
+import sys
+
+from tests.server.launching import TORCH
+
+
+def run(servers, *command):
+    servers.stop()
+    done = subprocess.run(
+        [sys.executable, "-m", *command], env=os.environ | TORCH, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def test_demo(servers):
+    output = run(servers, "bench.demo")
+    assert output.count("ok: ") == 3 and '"stock_steps": 0' in output
+
+
+def test_short_soak(servers):
+    output = run(servers, "bench.soak", "--requests", "200")
+    assert all(kind in output for kind in ("aborted", "corrupt image", "too long", "missing image"))
+    assert output.endswith("faults: 0\n")
