@@ -46,14 +46,19 @@ class TorchCpuPlatform(CpuDeviceMixin, SRTPlatform):
 
     def post_load_model(self, model: torch.nn.Module) -> None:
         """Fill the gaps that SGLang leaves off the GPU. Their modules import this one."""
+        from sglang.srt.distributed import parallel_state
         from sglang.srt.layers.attention.torch_native_backend import TorchNativeAttnBackend
+        from sglang.srt.layers.dp_attention import is_dp_attention_enabled
         from sglang.srt.runtime_context import get_disagg
 
         # DP attention and LoRA ask for pinned memory too.
         for name in ("tensor", "empty", "zeros"):
             setattr(torch, name, _never_pinned(getattr(torch, name)))
-        # DP attention pads a batch with rows of this length.
-        TorchNativeAttnBackend.get_cuda_graph_seq_len_fill_value = lambda _: 1
+        if is_dp_attention_enabled():
+            # Its gather and scatter would use ops that are registered for accelerators only.
+            parallel_state._is_cpu = True
+            # It pads a batch with rows of this length.
+            TorchNativeAttnBackend.get_cuda_graph_seq_len_fill_value = lambda _: 1
         if get_disagg().disaggregation_mode == "prefill":
             from sglang.srt.disaggregation.mooncake.conn import MooncakeKVSender
 
