@@ -12,8 +12,9 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 demo: .venv/.installed
 	$(BIN)/python -m bench.demo $(if $(MODEL),--model-path "$(MODEL)")
 
+# One worker runs the servers, one at a time, while the other runs the rest.
 test: .venv/.installed .venv/.sglang-1.0.1
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest -n 2 --dist loadgroup $(ARGS)
 
 # Mooncake also needs the system's libibverbs.
 test-disaggregation: .venv/.mooncake

@@ -75,15 +75,16 @@ def test_the_plan_compares_with_and_without_the_opt_in_kernels(tmp_path, monkeyp
         if step.title not in start_servers:
             step.action()
 
-    modules = ["pytest", "pytest", "bench.kernels", "bench.host_cost"]
-    assert [words[1] for words, _ in calls[:4]] == modules
+    modules = ["pytest", "pytest", "pytest", "bench.kernels", "bench.host_cost"]
+    assert [words[1] for words, _ in calls[:5]] == modules
     assert calls[1][0][-3:] == ["tests", "-m", "gpu"]
-    for (words, env), value in zip(calls[4:6], "01", strict=True):
+    assert calls[2][0][-1] == "tests/scheduler"
+    for (words, env), value in zip(calls[5:7], "01", strict=True):
         serving = serving_cli.parse(words[2:])
         assert (serving.preset, serving.rounds) == ("sharegpt", 3)
         assert serving.server_flags == ["--tp", "2"]
         assert env == {"SGLANG_MM_RESIDENT_FUSE_KV": value, "SGLANG_MM_RESIDENT_MOE": value}
-    compared = [accuracy_cli._parser().parse_args(words[2:]) for words, _ in calls[6:]]
+    compared = [accuracy_cli._parser().parse_args(words[2:]) for words, _ in calls[7:]]
     assert [(each.a.name, each.b.name) for each in compared] == [
         ("gsm8k-stock.jsonl", "gsm8k-ours.jsonl"),
         ("gsm8k-stock.jsonl", "gsm8k-ours-opt-in.jsonl"),

@@ -81,6 +81,10 @@ def assert_nothing_left_to_stock(server):
     assert counters["stock_steps_by_mode"] == {}
 
 
+def pools(server):
+    return server.log().count("MRoPE positions come from a pool")
+
+
 def check_beams(server, judge, prompts, width=3, new_tokens=6):
     """One batch, so the searches surely share their decode steps."""
     bodies = [p.generate_body(new_tokens, beam_width=width, n=width) for p in prompts]

@@ -66,8 +66,12 @@ def default_server(servers):
     return servers()
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Run all users of the default server in a row, so that it starts once."""
+    """Give all servers to one xdist worker, and run the default server's users in a row."""
+    for item in items:
+        if "servers" in getattr(item, "fixturenames", ()):
+            item.add_marker(pytest.mark.xdist_group("servers"))
     shared = [item for item in items if "default_server" in getattr(item, "fixturenames", ())]
     if shared:
         first = items.index(shared[0])

@@ -1,20 +1,8 @@
 """An SGLang plugin that breaks ours inside the workers, to show that the checks notice."""
 
-import os
 import sys
-from pathlib import Path
 
-WRONGED_DELTA = -20  # a 140 x 140 image
-
-
-def environment(directory, action):
-    metadata = directory / "saboteur-0.dist-info"
-    metadata.mkdir()
-    (metadata / "METADATA").write_text("Name: saboteur\nVersion: 0\n")
-    (metadata / "entry_points.txt").write_text(
-        f"[sglang.srt.plugins]\nsaboteur = {__name__}:{action.__name__}\n"
-    )
-    return {"PYTHONPATH": os.pathsep.join(map(str, (directory, Path(__file__).parents[2])))}
+WRONGED_DELTA = -42  # a 196 x 196 image, which no other test sends
 
 
 def in_worker():

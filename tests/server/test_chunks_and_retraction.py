@@ -6,13 +6,13 @@ from bench.harness.judge import generated
 from bench.harness.prompts import Image, Prompt
 from bench.harness.versions import NEWEST_VERSION
 from tests.server import client
-from tests.server.launching import NEWEST, TRITON
+from tests.server.launching import NEWEST, TORCH, TWO_RANKS
 
 CHUNKS = ("--chunked-prefill-size", "32", "--enable-mixed-chunk")
 RETRACT = {"SGLANG_TEST_RETRACT": "1", "SGLANG_TEST_RETRACT_INTERVAL": "5"}
 # The soak test has overlap and chunks on 0.5.23.
 SETUPS = {
-    "0.5.23": (("--disable-overlap-schedule",), TRITON),
+    "0.5.23": (("--disable-overlap-schedule", "--tp", "2"), TORCH | TWO_RANKS),
     NEWEST_VERSION: (("--enable-streaming-session",), NEWEST),
 }
 
@@ -62,6 +62,10 @@ class Modes:
 
 class TestOldestWithoutOverlap(Modes):
     version = "0.5.23"
+
+    def test_tensor_parallel(self, server, judge):
+        client.check_together(server, judge)
+        assert client.pools(server) == server.info()["tp_size"] == 2
 
 
 class TestNewest(Modes):

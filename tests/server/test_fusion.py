@@ -1,63 +1,21 @@
 """The fused norm and KV write in real servers, with the Triton kernel executing."""
 
-import os
 from pathlib import Path
 
 import pytest
 import torch
 
 from sglang_mm_resident._switches import FUSE_KV
-from tests.server import client
+from tests.server import client, kv_probe, plugins
 from tests.server.launching import NEWEST, TRITON
 
 SERVERS = {"qwen3-vl": TRITON, "qwen2.5-vl": NEWEST}
 LAYERS = 2
 
-# An SGLang plugin. It acts on an order file when /server_info next reaches the scheduler.
-PROBE = """
-from pathlib import Path
-
-import torch
-from sglang.srt.plugins.hook_registry import HookRegistry, HookType
-
-ORDER = Path(__file__).with_name("order")
-removed = {}
-
-
-def obey(scheduler, *_):
-    if not ORDER.exists():
-        return
-    runner = scheduler.tp_worker.model_runner
-    pool, order = runner.token_to_kv_pool, ORDER.read_text()
-    ORDER.unlink()
-    buffers = [*pool.k_buffer, *pool.v_buffer]
-    if order == "dump":
-        torch.save(torch.stack(buffers), ORDER.with_name("kv.pt"))
-        return
-    for buffer in buffers:
-        buffer.zero_()
-    for layer in runner.model.modules():
-        if order == "unfused" and hasattr(layer, "mm_resident_fusion"):
-            removed[layer] = vars(layer).pop("forward")
-        elif layer in removed:
-            layer.forward = removed.pop(layer)
-
-
-def register():
-    target = "sglang.srt.managers.scheduler.Scheduler.get_internal_state"
-    HookRegistry.register(target, obey, HookType.BEFORE)
-"""
-
 
 @pytest.fixture(scope="module")
 def probe(tmp_path_factory):
-    directory = tmp_path_factory.mktemp("probe")
-    (directory / "kv_probe.py").write_text(PROBE)
-    metadata = directory / "kv_probe-0.dist-info"
-    metadata.mkdir()
-    (metadata / "METADATA").write_text("Name: kv_probe\nVersion: 0\n")
-    (metadata / "entry_points.txt").write_text("[sglang.srt.plugins]\nkv = kv_probe:register\n")
-    return directory
+    return tmp_path_factory.mktemp("probe")
 
 
 @pytest.fixture(scope="module", params=SERVERS)
@@ -67,9 +25,8 @@ def family(request):
 
 @pytest.fixture
 def server(servers, family, probe):
-    env = SERVERS[family]
-    path = os.pathsep.join(filter(None, [env.get("PYTHONPATH"), str(probe)]))
-    env = env | {FUSE_KV.variable: "1", "PYTHONPATH": path}
+    env = plugins.installed(kv_probe.register, probe, SERVERS[family])
+    env |= {FUSE_KV.variable: "1", kv_probe.DIRECTORY: str(probe)}
     # Fewer slots than requests, and chunks that split images.
     flags = ("--max-running-requests", "6", "--chunked-prefill-size", "32")
     return servers(*flags, family=family, env=env)

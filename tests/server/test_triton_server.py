@@ -6,7 +6,7 @@ import pytest
 
 from bench.harness.judge import generated
 from bench.harness.prompts import Image, Prompt, Video
-from tests.server import client, ffmpeg
+from tests.server import client, ffmpeg, plugins, saboteur
 from tests.server.client import ONE_IMAGE, TEXT, TWO_IMAGES, check, generate
 from tests.server.launching import TRITON
 
@@ -15,7 +15,8 @@ SLOTS = 6
 
 @pytest.fixture(scope="module")
 def env(tmp_path_factory):
-    return TRITON | ffmpeg.library_env(tmp_path_factory.mktemp("ffmpeg"))
+    env = TRITON | ffmpeg.library_env(tmp_path_factory.mktemp("ffmpeg"))
+    return plugins.installed(saboteur.shift_one_delta, tmp_path_factory.mktemp("plugin"), env)
 
 
 @pytest.fixture
@@ -44,6 +45,11 @@ def test_agrees_with_transformers(server, judge, prompt):
     assert after["rotary"]["stock_calls"] == 0
     if prompt is not TEXT:
         assert after["deltas_uploaded"] - before["deltas_uploaded"] == 1
+
+
+def test_a_delta_that_is_wrong_by_one_fails_that_comparison(server, judge):
+    wronged = Prompt("Look:", Image(196, 196), "What is it?")
+    assert client.verdict(judge, wronged, generate(server, wronged)).logprob_error > 0.1
 
 
 def test_mixed_batch_reuses_slots_under_the_overlap_scheduler(server, judge):
