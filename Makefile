@@ -14,7 +14,7 @@ demo: .venv/.installed
 
 # One worker runs the servers, one at a time, while the other runs the rest.
 test: .venv/.installed .venv/.sglang-1.0.1
-	$(BIN)/python -m pytest -n 2 --dist loadgroup $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist loadgroup $(ARGS)
 
 # Mooncake also needs the system's libibverbs.
 test-disaggregation: .venv/.mooncake

@@ -23,10 +23,16 @@ FLAGS = [
     *("--device", "cpu", "--chunked-prefill-size", "64", "--enable-mixed-chunk"),
     *("--max-running-requests", "12", "--context-length", "512"),
 ]
-# SGLang's cache of image embeddings would otherwise grow to 100 MB and hide a leak.
-ENV = {"SGLANG_TEST_RETRACT": "1", "SGLANG_TEST_RETRACT_INTERVAL": "7", "OMP_NUM_THREADS": "1"}
-ENV |= {"SGLANG_VLM_CACHE_SIZE_MB": "1"}
-MAX_GROWTH_MB = 16
+ENV = {
+    "SGLANG_TEST_RETRACT": "1",
+    "SGLANG_TEST_RETRACT_INTERVAL": "7",
+    "OMP_NUM_THREADS": "1",
+    # Two things would hide a leak, as they grow stock's scheduler too: its 100 MB cache of image
+    # embeddings, and the holes that pixel buffers leave in glibc's heap (85 MB before they settle).
+    "SGLANG_VLM_CACHE_SIZE_MB": "1",
+    "MALLOC_MMAP_THRESHOLD_": "16384",
+}
+MAX_GROWTH_MB = 8
 # Each kind of bad input, and words of which the error must hold one.
 BAD_INPUT = {
     "corrupt image": ("image",),

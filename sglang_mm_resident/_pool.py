@@ -1,7 +1,6 @@
 """Each request slot's MRoPE delta, resident on the device, and the positions that follow."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import torch
 
@@ -9,14 +8,9 @@ from sglang_mm_resident.kernels import _positions
 from sglang_mm_resident.kernels._backend import backend_name
 
 PADDING_SLOT = 0
-
-
-class PromptSpans(NamedTuple):
-    """The runs of a step's tokens whose positions no delta can give, such as an image's grid."""
-
-    starts: list[int]
-    widths: list[int]
-    tables: list[torch.Tensor]  # each (3, width), int64, on the host
+# The runs of a step's tokens whose positions no delta can give, such as an image's grid: their
+# starts, their widths, and their tables, each (3, width) int64 on the host.
+PromptSpans = tuple[list[int], list[int], list[torch.Tensor]]
 
 
 class DeltaPool:
@@ -30,13 +24,14 @@ class DeltaPool:
         self.uploaded = 0
         # Torch on a CPU has nowhere to copy to. The interpreter takes the path that a GPU does.
         on_host = self.deltas.is_cpu and self.backend == "torch"
-        self._host_view = self.deltas.numpy() if on_host else None
+        self._host_view = self.deltas.numpy().data if on_host else None
         self._nonzero: dict[int, int] = {}
         self._owners: list[object] = [None] * num_slots
         self._pending: dict[int, int] = {}
         triton = self.backend == "triton"
         self._decode = _positions.decode_triton if triton else _positions.decode_torch
         self._uniform = _positions.uniform_triton if triton else _positions.uniform_torch
+        self._tail = _positions.uniform_triton if triton else _positions.tail_torch
         self._ragged = _positions.ragged_triton if triton else _positions.ragged_torch
 
     def admit(self, slot: int, delta: int, owner: object) -> None:
@@ -99,19 +94,19 @@ class DeltaPool:
         decode_rows: int,
     ) -> torch.Tensor:
         """As `ragged`, except within `spans`. The last `decode_rows` rows have one token each."""
-        if not spans.tables:
+        firsts, widths, tables = spans
+        if not tables:
             return self.ragged(indices, slots, starts, lengths)
-        given = self._upload(spans.tables, spans.widths)
-        covered, total = sum(spans.widths), indices.numel()
+        given = self._upload(tables, widths)
+        covered, total = sum(widths), indices.numel()
         if covered + decode_rows == total:
             if decode_rows:
-                tail = self._uniform(indices[covered:], slots[-decode_rows:], self.deltas)
-                given = [*given, tail]
+                given.append(self._tail(indices[covered:], slots[-decode_rows:], self.deltas))
             return torch.cat(given, 1)
 
         computed = self._ragged(indices, slots, self.deltas, starts, lengths)
         pieces, done = [], 0
-        for first, width, positions in zip(spans.starts, spans.widths, given, strict=True):
+        for first, width, positions in zip(firsts, widths, given, strict=True):
             if first > done:
                 pieces.append(computed.narrow(1, done, first - done))
             pieces.append(positions)
@@ -119,7 +114,7 @@ class DeltaPool:
         return torch.cat((*pieces, computed.narrow(1, done, total - done)), 1)
 
     def _upload(
-        self, tables: list[torch.Tensor] | None = None, widths: Sequence[int] = ()
+        self, tables: Sequence[torch.Tensor] = (), widths: Sequence[int] = ()
     ) -> list[torch.Tensor]:
         """Send the pending deltas and `tables` in one non-blocking copy; return the tables."""
         pending, self._pending = self._pending, {}
@@ -127,13 +122,13 @@ class DeltaPool:
         if self._host_view is not None:
             for slot, delta in pending.items():
                 self._host_view[slot] = delta
-            return tables or []
+            return [*tables]
 
         size, count = 3 * sum(widths), len(pending)
         # A fresh buffer each time: torch's pinned allocator reuses it only after the copy has run.
         staged = torch.empty(size + 2 * count, dtype=torch.int64, pin_memory=not self.deltas.is_cpu)
         if tables:
-            torch.cat(tables, 1, out=staged[:size].view(3, -1))
+            torch.cat([*tables], 1, out=staged[:size].view(3, -1))
         staged.numpy()[size:] = (*pending, *pending.values())
         sent = staged.to(self.deltas.device, non_blocking=True)
         positions, slots, deltas = sent.split_with_sizes((size, count, count))

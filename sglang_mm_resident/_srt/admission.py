@@ -28,21 +28,13 @@ class RequestPool(DeltaPool):
         self.tabled_slots: set[int] = set()
         self.last_prefill: tuple[object, torch.Tensor | None] = (None, None)
 
-    def admit_request(self, req: Any, mm: Any, seq_len: int) -> int:
-        """Note the request's delta, and return how many tokens its table of positions covers."""
-        slot, delta = req.kv.req_pool_idx, delta_of(mm)
-        self.admit(slot, delta, req.rid)
-        if self.tabled_slots:
-            self.tabled_slots.discard(slot)
-        if mm is None or mm.mrope_positions is None:
-            return 0
-        table_len = mm.mrope_positions.shape[1]
-        if table_len > seq_len and table_len > (prompt_len := len(req.origin_input_ids)):
-            from_delta = torch.arange(prompt_len, table_len) + delta
-            if (mm.mrope_positions[:, prompt_len:].cpu() != from_delta).any():
-                self.tabled_slots.add(slot)
-                _log_once("this model precomputes its decode positions, so stock code serves them")
-        return table_len
+    def admit_request(self, req: Any) -> None:
+        """Admit a request whose prompt was prefilled elsewhere."""
+        slot, mm = req.kv.req_pool_idx, req.multimodal_inputs
+        self.admit(slot, delta_of(mm), req.rid)
+        self.tabled_slots.discard(slot)
+        if mm is not None and mm.mrope_positions is not None:
+            self._note_if_tabled(req, mm)
 
     def admit_text(self, slots: Sequence[int]) -> None:
         super().admit_text(slots)
@@ -51,24 +43,38 @@ class RequestPool(DeltaPool):
 
     def admit_prefill(self, batch: ScheduleBatch, rows: int) -> PromptSpans:
         """Admit the first `rows` requests, and cut their tables to this step's tokens."""
-        starts, widths, tables = spans = PromptSpans([], [], [])
-        start = 0
+        starts, widths, tables = [], [], []
+        if self.tabled_slots:
+            self.tabled_slots.difference_update(req.kv.req_pool_idx for req in batch.reqs[:rows])
+        end = 0
         for row in range(rows):
-            req, mm = batch.reqs[row], batch.multimodal_inputs[row]
-            done, length = batch.prefix_lens[row], batch.extend_lens[row]
-            table_len = self.admit_request(req, mm, done + length)
-            if done < table_len:
-                table, width = mm.mrope_positions, table_len
-                if done or length < table_len:
-                    width = min(length, table_len - done)
-                    table = table.narrow(1, done, width)
-                if table.dtype is not torch.int64 or not table.is_cpu:
-                    table = table.to("cpu", torch.int64)
-                starts.append(start)
-                widths.append(width)
-                tables.append(table)
-            start += length
-        return spans
+            req, mm, length = batch.reqs[row], batch.multimodal_inputs[row], batch.extend_lens[row]
+            self.admit(req.kv.req_pool_idx, delta_of(mm), req.rid)
+            start, end = end, end + length
+            if mm is None or (table := mm.mrope_positions) is None:
+                continue
+            done, width = batch.prefix_lens[row], table.numel() // 3
+            if done >= width:
+                continue
+            if done or length < width:
+                if done + length < width:
+                    self._note_if_tabled(req, mm)
+                width = min(length, width - done)
+                table = table.narrow(1, done, width)
+            if table.dtype is not torch.int64 or not table.is_cpu:
+                table = table.to("cpu", torch.int64)
+            starts.append(start)
+            widths.append(width)
+            tables.append(table)
+        return starts, widths, tables
+
+    def _note_if_tabled(self, req: Any, mm: Any) -> None:
+        prompt_len, table_len = len(req.origin_input_ids), mm.mrope_positions.shape[1]
+        if table_len > prompt_len:
+            from_delta = torch.arange(prompt_len, table_len) + delta_of(mm)
+            if (mm.mrope_positions[:, prompt_len:].cpu() != from_delta).any():
+                self.tabled_slots.add(req.kv.req_pool_idx)
+                _log_once("this model precomputes its decode positions, so stock code serves them")
 
 
 def pool_of(table: Any) -> RequestPool | None:
@@ -76,10 +82,10 @@ def pool_of(table: Any) -> RequestPool | None:
 
 
 def delta_of(mm: Any) -> int:
-    if mm is None or mm.mrope_position_delta is None:
+    if mm is None or (tensor := mm.mrope_position_delta) is None:
         return 0
-    delta = mm.mrope_position_delta.item()
-    if isinstance(delta, int):
+    delta = tensor.item()
+    if type(delta) is int:
         return delta
     # Qwen3-Omni. SGLang rounds the prompt's positions down; doing so too keeps the text unbroken.
     if not delta.is_integer():
@@ -97,7 +103,7 @@ def _admit_transferred(original: Callable[..., None], batch: ScheduleBatch) -> N
     original(batch)
     if pool := pool_of(batch.req_to_token_pool):
         for req in batch.reqs:
-            pool.admit_request(req, req.multimodal_inputs, 0)
+            pool.admit_request(req)
 
 
 def _admit_beams(original: Callable[..., None], coordinator: Any, group: Any, leader: Any) -> None:

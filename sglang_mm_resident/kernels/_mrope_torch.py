@@ -7,7 +7,7 @@ import torch
 from sglang_mm_resident.kernels._mrope_call import Geometry, Tensors
 
 # On a CPU, the fp32 copy is made this many elements a thread at a time, to stay in cache.
-_CPU_BLOCK = 160 * 1024
+_CPU_BLOCK = 512 * 1024
 
 
 def rotate(tensors: Tensors, geometry: Geometry, norm_eps: float) -> None:

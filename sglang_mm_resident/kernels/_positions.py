@@ -148,10 +148,14 @@ def uniform_triton(
 
 
 def uniform_torch(indices: torch.Tensor, slots: torch.Tensor, deltas: torch.Tensor) -> torch.Tensor:
-    positions = deltas.index_select(0, slots)
-    if indices.numel() != slots.numel():
-        positions = positions.repeat_interleave(indices.numel() // slots.numel())
-    return on_three_axes(positions.add_(indices))
+    rows = slots.numel()
+    by_row = indices.view(rows, indices.numel() // max(rows, 1))
+    return on_three_axes((by_row + deltas.index_select(0, slots).unsqueeze(1)).view(-1))
+
+
+def tail_torch(indices: torch.Tensor, slots: torch.Tensor, deltas: torch.Tensor) -> torch.Tensor:
+    """`uniform_torch` for one token a row. The result is only concatenated, so a view will do."""
+    return deltas.index_select(0, slots).add_(indices).expand(3, -1)
 
 
 def ragged_triton(
