@@ -1,6 +1,7 @@
 """The MRoPE kernel's twin in plain torch. It never reads a tensor's values on the host."""
 
 import functools
+from collections.abc import Sequence
 
 import torch
 
@@ -15,36 +16,50 @@ def rotate(tensors: Tensors, geometry: Geometry, norm_eps: float) -> None:
     tokens = q.shape[0]
     # Without the norm, only the lanes that rotate are needed.
     lanes = geometry.head_size if geometry.norm else cache.shape[1]
+    all_heads = geometry.q_heads + geometry.k_heads
+    groups = [(q, geometry.q_heads), (k, geometry.k_heads)]
+    if not geometry.norm and _side_by_side(q, k):
+        groups = [(q, all_heads)]
     whole = [
         x.as_strided((tokens, heads, lanes), (x.stride(0), geometry.head_size, 1))
-        for x, heads in ((q, geometry.q_heads), (k, geometry.k_heads))
+        for x, heads in groups
     ]
     whole.append(_angles(positions, cache, geometry))
 
-    per_token = (geometry.q_heads + geometry.k_heads) * lanes
+    per_token = all_heads * lanes
     step = -(-_CPU_BLOCK * torch.get_num_threads() // per_token) if q.is_cpu else tokens
     blocks = zip(*(x.split(step) for x in whole), strict=True) if tokens > step else [whole]
-    for q_block, k_block, angles in blocks:
-        _rotate_block(q_block, k_block, angles, (q_weight, k_weight), norm_eps, geometry.neox)
+    for *parts, angles in blocks:
+        _rotate_block(parts, angles, (q_weight, k_weight), norm_eps, geometry.neox)
 
     if v is not None and key_buffer is not None and value_buffer is not None and slots is not None:
         _write_rows(key_buffer, slots, k)
         _write_rows(value_buffer, slots, v)
 
 
+def _side_by_side(q: torch.Tensor, k: torch.Tensor) -> bool:
+    """Whether k's heads follow q's in every row, as in a fused qkv."""
+    return (
+        q.stride(0) == k.stride(0)
+        and q.storage_offset() + q.shape[1] == k.storage_offset()
+        and q.untyped_storage().data_ptr() == k.untyped_storage().data_ptr()
+    )
+
+
 def _rotate_block(
-    q: torch.Tensor,
-    k: torch.Tensor,
+    parts: Sequence[torch.Tensor],
     angles: torch.Tensor,
     weights: tuple[torch.Tensor | None, ...],
     eps: float,
     neox: bool,
 ) -> None:
-    (tokens, q_heads, lanes), k_heads, rotary = q.shape, k.shape[1], angles.shape[2]
+    """`parts` is q and k, or one view of both."""
+    (tokens, _, lanes), rotary = parts[0].shape, angles.shape[2]
+    heads = [x.shape[1] for x in parts]
     # q and k share one fp32 copy, which halves the number of operations.
-    work = q.new_empty((tokens, q_heads + k_heads, lanes), dtype=torch.float32)
-    shares = work.split_with_sizes((q_heads, k_heads), 1)
-    for x, share, weight in zip((q, k), shares, weights, strict=True):
+    work = angles.new_empty((tokens, sum(heads), lanes))
+    shares = work.split_with_sizes(heads, 1) if len(parts) > 1 else [work]
+    for x, share, weight in zip(parts, shares, weights, strict=False):
         share.copy_(
             x
             if weight is None
@@ -59,8 +74,8 @@ def _rotate_block(
     a_sin = a * sin
     a.mul_(cos).addcmul_(b, sin, value=-1)
     torch.addcmul(a_sin, b, cos, out=b)
-    q.copy_(shares[0])
-    k.copy_(shares[1])
+    for x, share in zip(parts, shares, strict=True):
+        x.copy_(share)
 
 
 def _angles(positions: torch.Tensor, cache: torch.Tensor, geometry: Geometry) -> torch.Tensor:

@@ -119,6 +119,23 @@ def test_only_real_slots_are_written(rotate, slots, device):
 
 
 @kernel_and_twin
+@pytest.mark.parametrize("apart", ["storage", "offset", "stride"])
+def test_k_need_not_follow_q(rotate, apart, device):
+    """Each case is a fused qkv's k in all but one respect."""
+    call, _ = make_call(SMALL, device, BF16)
+    (tokens, q_width), k_width = call["q"].shape, call["k"].shape[1]
+    row = q_width + 4 * k_width
+    ours, other = (torch.randn(tokens, row, device=device).to(BF16) for _ in range(2))
+    call["q"] = ours[:, :q_width]
+    call["k"] = {
+        "storage": other[:, q_width : q_width + k_width],
+        "offset": ours[:, -k_width:],
+        "stride": ours.as_strided((tokens, k_width), (row + k_width, 1), q_width),
+    }[apart]
+    run_and_judge(rotate, SMALL, call)
+
+
+@kernel_and_twin
 def test_v_may_have_its_own_width_and_buffers_their_own_strides(rotate, device):
     call, guards = make_call(SMALL, device, BF16, kv_write=True)
     call["v"] = call["v"][:, :200]
