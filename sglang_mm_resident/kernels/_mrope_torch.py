@@ -39,7 +39,7 @@ def rotate(tensors: Tensors, geometry: Geometry, norm_eps: float) -> None:
 
 def _side_by_side(q: torch.Tensor, k: torch.Tensor) -> bool:
     """Whether k's heads follow q's in every row, as in a fused qkv."""
-    return (
+    return bool(
         q.stride(0) == k.stride(0)
         and q.storage_offset() + q.shape[1] == k.storage_offset()
         and q.untyped_storage().data_ptr() == k.untyped_storage().data_ptr()
