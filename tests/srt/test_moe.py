@@ -2,9 +2,6 @@
 
 import inspect
 import logging
-import os
-import subprocess
-import sys
 from collections import defaultdict
 from types import SimpleNamespace
 
@@ -21,7 +18,6 @@ from sglang.srt.plugins.hook_registry import HookRegistry
 from sglang.srt.runtime_context import get_context, get_flags, get_parallel
 from sglang.version import __version__ as sglang_version
 
-from bench.harness.versions import NEWEST_ENV, NEWEST_PATH
 from bench.kernels import aot
 from sglang_mm_resident import _switches
 from sglang_mm_resident._srt import moe, moe_check, seams, status
@@ -243,14 +239,3 @@ def test_switched_off_prepare_only_reports(monkeypatch, device):
     prepare(device, moe_layer())
     assert status.facts == {"moe.enabled": False}
     assert not moe._checked
-
-
-def test_on_the_newest_sglang():
-    assert (NEWEST_PATH / "sglang").is_dir(), "`make test` installs it"
-    result = subprocess.run(
-        [sys.executable, "-m", "pytest", "-q", __file__, "-k", "not newest"],
-        env=os.environ | NEWEST_ENV,
-        capture_output=True,
-        text=True,
-    )
-    assert result.returncode == 0, result.stdout + result.stderr

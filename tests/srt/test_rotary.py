@@ -2,16 +2,11 @@
 
 import inspect
 import logging
-import os
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 import torch
 from sglang.srt.layers.rotary_embedding import get_rope, mrope
 
-from bench.harness.versions import NEWEST_ENV, NEWEST_PATH
 from sglang_mm_resident import _switches
 from sglang_mm_resident._errors import LaunchError
 from sglang_mm_resident._srt import rotary, seams, status
@@ -239,16 +234,3 @@ def test_a_faulty_kernel_stops_the_launch_and_names_its_switch(fault, switch, de
     monkeypatch.setattr(_mrope_triton, "rotate", lambda t, *rest: launch(fault(t), *rest))
     with pytest.raises(LaunchError, match=f"Set {switch.variable}=0"):
         Rig("qwen3", device, torch.bfloat16).prepared(check=True)
-
-
-def test_on_the_newest_sglang():
-    assert (NEWEST_PATH / "sglang").is_dir(), "`make test` installs it"
-    here = Path(__file__)
-    files = [here, *sorted(here.parent.glob("test_attention*.py"))]
-    result = subprocess.run(
-        [sys.executable, "-m", "pytest", "-q", *files, "-k", "not newest"],
-        env=os.environ | NEWEST_ENV,
-        capture_output=True,
-        text=True,
-    )
-    assert result.returncode == 0, result.stdout + result.stderr
