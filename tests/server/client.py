@@ -63,10 +63,8 @@ def check_half_precision(server, judge, dtype):
     ours = theirs = 0
     for prompt, reply in zip(MIXED, replies, strict=True):
         tokens, logprobs = generated(reply)
-        exact, rounded = (
-            model.logprobs([judge.encode(prompt), tokens])[range(16), tokens]
-            for model in (judge, rounding)
-        )
+        history = [judge.encode(prompt), tokens]
+        exact, rounded = (model.logprobs(history)[range(16), tokens] for model in (judge, rounding))
         ours += (exact.new_tensor(logprobs) - exact).abs().sum()
         theirs += (rounded - exact).abs().sum()
     assert server.info()["dtype"] == dtype
@@ -92,11 +90,11 @@ def check_beams(server, judge, prompts, width=3, new_tokens=6):
     response = server.post("/generate", batch | {"sampling_params": bodies[0]["sampling_params"]})
     assert response.ok, response.text
     for prompt, reply in zip(prompts, response.json(), strict=True):
-        beams = reply["meta_info"]["beam_results"]
+        beams, encoded = reply["meta_info"]["beam_results"], judge.encode(prompt)
         assert len({tuple(beam["output_ids"]) for beam in beams}) == width
         for beam in beams:
             tokens = beam["output_ids"]
-            logprobs = judge.logprobs([judge.encode(prompt), tokens])[range(new_tokens), tokens]
+            logprobs = judge.logprobs([encoded, tokens])[range(new_tokens), tokens]
             score = beam["meta_info"]["sequence_score"]
             assert abs(score - logprobs.mean().item()) < FP32_TOLERANCE
 

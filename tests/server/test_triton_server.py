@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from bench.harness.judge import generated
+from bench.harness.judge import FP32_TOLERANCE, generated
 from bench.harness.prompts import Image, Prompt, Video
 from tests.server import client, ffmpeg, plugins, saboteur
 from tests.server.client import ONE_IMAGE, TEXT, TWO_IMAGES, check, generate
@@ -77,7 +77,7 @@ def test_parallel_samples(server, judge):
     replies = generate(server, ONE_IMAGE, sampling={"n": 3, "temperature": 1.0})
     assert len({tuple(generated(reply)[0]) for reply in replies}) == 3
     for reply in replies:
-        assert client.verdict(judge, ONE_IMAGE, reply).logprob_error < 2e-3
+        assert client.verdict(judge, ONE_IMAGE, reply).logprob_error < FP32_TOLERANCE
 
 
 def test_beam_search(server, judge):
