@@ -9,11 +9,11 @@ from typing import Any
 
 import torch
 
-from bench.harness import checkpoint
-from bench.harness.judge import FP32_TOLERANCE, Judge, generated
-from bench.harness.prompts import Image, Prompt
-from bench.harness.server import Server, ServerError, serve
-from bench.harness.signals import unwind_on_signals
+from .harness import checkpoint
+from .harness.judge import FP32_TOLERANCE, Judge, generated
+from .harness.prompts import Image, Prompt
+from .harness.server import Server, ServerError, serve
+from .harness.signals import unwind_on_signals
 
 CHATS = {
     "text": Prompt("What is the capital of France?"),

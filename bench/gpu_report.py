@@ -14,13 +14,14 @@ from pathlib import Path
 
 from tabulate import tabulate
 
-from bench.harness.server import serve
-from bench.harness.signals import unwind_on_signals
-from bench.serving import commands, machine, results, table
-from bench.serving.cli import check_server_flags, positive
-from bench.serving.errors import ServingError, note, tail
-from bench.serving.presets import DEFAULT, PRESETS
 from sglang_mm_resident import _switches
+
+from .errors import BenchError, note, tail
+from .harness.server import serve
+from .harness.signals import unwind_on_signals
+from .serving import commands, machine, results, table
+from .serving.cli import check_server_flags, positive
+from .serving.presets import DEFAULT, PRESETS
 
 ROOT = Path(__file__).parents[1]
 PARTS = ("tests", "kernels", "host-cost", "serving", "accuracy")
@@ -62,7 +63,7 @@ def python(*arguments: object, env: Mapping[str, str] = {}, markdown: bool = Fal
         output = out.read().strip()
     if child.returncode:
         endings = (tail(output, 60), tail("".join(progress), 60), f"exit code {child.returncode}")
-        raise ServingError("\n".join([f"$ {shown}", *filter(None, endings)]))
+        raise BenchError("\n".join([f"$ {shown}", *filter(None, endings)]))
     return f"{_fenced(f'$ {shown}')}\n\n{output}" if markdown else _fenced(f"$ {shown}\n{output}")
 
 
@@ -208,7 +209,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         args.preset = args.preset or ("cpu" if no_gpu else DEFAULT)
         steps = list(plan(args, facts["device"]))
         run(steps, facts, path)
-    except (ServingError, OSError) as error:
+    except (BenchError, OSError) as error:
         note(f"error: {error}")
         return 2
     except KeyboardInterrupt:

@@ -13,11 +13,11 @@ from typing import Any
 import requests
 from tqdm import tqdm
 
-from bench.harness import checkpoint
-from bench.harness.judge import FP32_TOLERANCE, Judge, generated
-from bench.harness.prompts import Image, Prompt
-from bench.harness.server import Server, serve
-from bench.harness.signals import unwind_on_signals
+from .harness import checkpoint
+from .harness.judge import FP32_TOLERANCE, Judge, generated
+from .harness.prompts import Image, Prompt
+from .harness.server import Server, serve
+from .harness.signals import unwind_on_signals
 
 FLAGS = [
     *("--device", "cpu", "--chunked-prefill-size", "64", "--enable-mixed-chunk"),

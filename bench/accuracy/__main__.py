@@ -1,5 +1,5 @@
 import sys
 
-from bench.accuracy.cli import main
+from .cli import main
 
 sys.exit(main())

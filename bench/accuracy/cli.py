@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from bench.accuracy.errors import AccuracyError, note
+from ..errors import BenchError, note
 
 _TASKS = {
     "mmmu": "MMMU validation: 900 exam questions with images",
@@ -19,10 +19,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Returns 0 on success, 1 for failed requests or a failed --check, 2 for any other error."""
     args = _parser().parse_args(argv)
     try:
-        from bench.accuracy import commands
+        from . import commands
 
         return commands.compare(args) if args.command == "compare" else commands.evaluate(args)
-    except (AccuracyError, OSError) as error:
+    except (BenchError, OSError) as error:
         note(f"error: {error}")
         return 2
     except KeyboardInterrupt:

@@ -7,8 +7,8 @@ import requests
 from requests.adapters import HTTPAdapter
 from urllib3.util import Retry
 
-from bench.accuracy.errors import AccuracyError
-from bench.accuracy.records import Header
+from ..errors import BenchError
+from .records import Header
 
 _PASSING = (408, 429, 500, 502, 503, 504)
 _PROBE_TIMEOUT = 30
@@ -36,7 +36,7 @@ class Client:
         models = self._models()
         if wanted in models or (wanted is None and len(models) == 1):
             return wanted or models[0]
-        raise AccuracyError(f"--model must name one of the models at {self.url}: {models}")
+        raise BenchError(f"--model must name one of the models at {self.url}: {models}")
 
     def runs_mm_resident(self) -> bool:
         reply = self._probe("/server_info")
@@ -68,7 +68,7 @@ class Client:
             self._models()  # Ends the run if the server is gone.
             raise RequestFailed(_root_cause(error)) from error
         if reply.status_code in (401, 403, 404, 405):
-            raise AccuracyError(f"{self.url} refuses chat requests: {_describe(reply)}")
+            raise BenchError(f"{self.url} refuses chat requests: {_describe(reply)}")
         if not reply.ok:
             raise RequestFailed(_describe(reply))
         return _completion(reply)
@@ -76,13 +76,13 @@ class Client:
     def _models(self) -> list[str]:
         reply = self._probe("/v1/models")
         if reply.status_code in (401, 403):
-            raise AccuracyError(f"{self.url} wants a key in OPENAI_API_KEY: {_describe(reply)}")
+            raise BenchError(f"{self.url} wants a key in OPENAI_API_KEY: {_describe(reply)}")
         if reply.status_code in _PASSING:
-            raise AccuracyError(f"{self.url} is not ready: {_describe(reply)}")
+            raise BenchError(f"{self.url} is not ready: {_describe(reply)}")
         try:
             return [model["id"] for model in reply.json()["data"]]
         except (ValueError, LookupError, TypeError):
-            raise AccuracyError(
+            raise BenchError(
                 f"{self.url} is not an OpenAI-style server; check the port. "
                 f"/v1/models gave {_describe(reply)}"
             ) from None
@@ -91,7 +91,7 @@ class Client:
         try:
             return requests.get(self.url + route, headers=self._headers, timeout=_PROBE_TIMEOUT)
         except requests.RequestException as error:
-            raise AccuracyError(
+            raise BenchError(
                 f"no HTTP server answers at {self.url} ({_root_cause(error)}). "
                 "Check the port, and that the server is running."
             ) from error

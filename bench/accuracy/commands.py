@@ -6,12 +6,12 @@ from argparse import Namespace
 from contextlib import closing
 from pathlib import Path
 
-from bench.accuracy import results
-from bench.accuracy.compare import Comparison
-from bench.accuracy.errors import AccuracyError, note
-from bench.accuracy.records import Header, Record
-from bench.accuracy.scoring import Score
-from bench.accuracy.tasks import TASKS, Question, Task
+from ..errors import BenchError, note
+from . import results
+from .compare import Comparison
+from .records import Header, Record
+from .scoring import Score
+from .tasks import TASKS, Question, Task
 
 
 def evaluate(args: Namespace) -> int:
@@ -33,18 +33,18 @@ def compare(args: Namespace) -> int:
 def _recorded(task: Task, args: Namespace) -> list[Record]:
     for flag in ("output", "limit", "dataset_path"):
         if getattr(args, flag):
-            raise AccuracyError(f"--{flag.replace('_', '-')} has no effect with --responses")
+            raise BenchError(f"--{flag.replace('_', '-')} has no effect with --responses")
     _protect(args.responses, args.export)
     run = results.read(args.responses)
     if run.task != task.name:
-        raise AccuracyError(f"{run.path} holds responses to {run.task}, not {task.name}")
+        raise BenchError(f"{run.path} holds responses to {run.task}, not {task.name}")
     return list(run.records.values())
 
 
 def _collected(task: Task, args: Namespace) -> list[Record]:
     # Scoring and comparing need no HTTP library.
-    from bench.accuracy.client import Client
-    from bench.accuracy.runner import collect
+    from .client import Client
+    from .runner import collect
 
     url = args.base_url or f"http://127.0.0.1:{args.port}"
     client = Client(
@@ -81,7 +81,7 @@ def _default_output(header: Header, questions: list[Question]) -> Path:
 
 def _protect(responses: Path, export: Path | None) -> None:
     if export and export.resolve() == responses.resolve():
-        raise AccuracyError(f"--export would overwrite the responses in {responses}")
+        raise BenchError(f"--export would overwrite the responses in {responses}")
 
 
 def _export(score: Score, path: Path) -> None:

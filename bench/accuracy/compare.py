@@ -4,10 +4,10 @@ import math
 
 from tabulate import tabulate
 
-from bench.accuracy.errors import AccuracyError
-from bench.accuracy.results import Run, differences
-from bench.accuracy.scoring import Mark, Score
-from bench.accuracy.tasks import TASKS
+from ..errors import BenchError
+from .results import Run, differences
+from .scoring import Mark, Score
+from .tasks import TASKS
 
 ALPHA = 0.05
 _Z_95 = 1.959964
@@ -16,17 +16,17 @@ _Z_95 = 1.959964
 class Comparison:
     def __init__(self, a: Run, b: Run) -> None:
         if a.task != b.task:
-            raise AccuracyError(f"{a.path} is a run of {a.task}, but {b.path} is of {b.task}")
+            raise BenchError(f"{a.path} is a run of {a.task}, but {b.path} is of {b.task}")
         self._a, self._b = a, b
         marks_a, marks_b = (Score(TASKS[a.task], list(r.records.values())).marks for r in (a, b))
         self.pairs = {id_: (marks_a[id_], marks_b[id_]) for id_ in sorted(marks_a.keys() & marks_b)}
         if not self.pairs:
-            raise AccuracyError(f"no question has a response in both {a.path} and {b.path}")
+            raise BenchError(f"no question has a response in both {a.path} and {b.path}")
         for id_ in self.pairs:
             first, second = a.records[id_], b.records[id_]
             prompts = {first.prompt_sha256, second.prompt_sha256} - {None}
             if first.keys != second.keys or len(prompts) > 1:
-                raise AccuracyError(f"{id_} has a different prompt or key in {a.path} and {b.path}")
+                raise BenchError(f"{id_} has a different prompt or key in {a.path} and {b.path}")
         self.lost = sum(x.correct and not y.correct for x, y in self.pairs.values())
         self.gained = sum(y.correct and not x.correct for x, y in self.pairs.values())
         self.p_value = mcnemar(self.lost, self.gained)

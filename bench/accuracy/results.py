@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from bench.accuracy.errors import AccuracyError, note
-from bench.accuracy.records import VERSION, Header, Record, TaskName, explain
-from bench.accuracy.tasks import mmmu
+from ..errors import BenchError, note
+from .records import VERSION, Header, Record, TaskName, explain
+from .tasks import mmmu
 
 
 @dataclass
@@ -27,7 +27,7 @@ class Run:
 def read(path: Path) -> Run:
     run = _parse(path, path.read_bytes())
     if not run.records:
-        raise AccuracyError(f"{path} holds no responses")
+        raise BenchError(f"{path} holds no responses")
     return run
 
 
@@ -64,21 +64,21 @@ class Writer:
         try:
             fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            raise AccuracyError(f"another run is writing to {self.path}") from None
+            raise BenchError(f"another run is writing to {self.path}") from None
         self._file.seek(0)
         data = self._file.read()
         if not data.strip():
             self._write(self.header.model_dump())
             return {}
         if not json.detect_encoding(data).startswith("utf-8"):
-            raise AccuracyError(f"{self.path} is not UTF-8 text; save it as UTF-8 to resume it")
+            raise BenchError(f"{self.path} is not UTF-8 text; save it as UTF-8 to resume it")
 
         intact = _without_torn_line(data)
         run = _parse(self.path, intact)
         if run.header is None:
-            raise AccuracyError(f"{self.path} has no results header; choose another --output")
+            raise BenchError(f"{self.path} has no results header; choose another --output")
         if changes := differences(run.header, self.header):
-            raise AccuracyError(
+            raise BenchError(
                 f"{self.path} is from another run ({'; '.join(changes)}); choose another --output"
             )
         if intact != data:
@@ -123,14 +123,14 @@ def _parse(path: Path, data: bytes) -> Run:
             if text := line.decode("utf-8-sig").strip():
                 _add_line(run, json.loads(text))
         except UnicodeDecodeError:
-            raise AccuracyError(f"{where}: not UTF-8 text") from None
+            raise BenchError(f"{where}: not UTF-8 text") from None
         except json.JSONDecodeError as error:
-            raise AccuracyError(
+            raise BenchError(
                 f"{where}: damaged JSON at column {error.colno} ({error.msg}). Each line must "
                 "hold one JSON object. Repair or delete this one; the others are kept."
             ) from None
         except ValueError as error:
-            raise AccuracyError(f"{where}: {explain(error)}") from None
+            raise BenchError(f"{where}: {explain(error)}") from None
     return run
 
 

@@ -5,10 +5,10 @@ import threading
 
 from tqdm import tqdm
 
-from bench.accuracy.client import Client, RequestFailed
-from bench.accuracy.errors import AccuracyError, note
-from bench.accuracy.results import Writer
-from bench.accuracy.tasks import Question
+from ..errors import BenchError, note
+from .client import Client, RequestFailed
+from .results import Writer
+from .tasks import Question
 
 MAX_FAILURES_IN_A_ROW = 32
 
@@ -20,9 +20,9 @@ def collect(client: Client, questions: list[Question], writer: Writer, concurren
     with tqdm(total=len(questions), initial=saved, desc=writer.header.task, unit="q") as bar:
         workers = _Workers(client, writer, bar, pending)
         workers.run(concurrency)
-    if isinstance(workers.fatal, AccuracyError | OSError):
+    if isinstance(workers.fatal, BenchError | OSError):
         saved = sum(record.response is not None for record in writer.records.values())
-        raise AccuracyError(
+        raise BenchError(
             f"{workers.fatal}\n{saved} responses are saved in {writer.path}. "
             "Run the same command again to resume."
         )
@@ -39,7 +39,7 @@ def _pending(questions: list[Question], writer: Writer) -> list[Question]:
         elif saved.response is None:
             failed.append(question)
         elif saved.prompt_sha256 != question.prompt_sha256:
-            raise AccuracyError(
+            raise BenchError(
                 f"{question.id} in {writer.path} answers a different prompt: "
                 "the data set or the instruction changed. Choose another --output."
             )
@@ -96,7 +96,7 @@ class _Workers:
             self._failed_in_a_row += 1
             self._bar.set_postfix(failed=self._failed)
             if self._failed_in_a_row >= MAX_FAILURES_IN_A_ROW and not self._pending.empty():
-                raise AccuracyError(
+                raise BenchError(
                     f"{self._failed_in_a_row} requests failed in a row, the last with: "
                     f"{record.error}"
                 )

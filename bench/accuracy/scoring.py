@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 from tabulate import tabulate
 
-from bench.accuracy.parsing import choices, numbers, phrases
-from bench.accuracy.records import Record
-from bench.accuracy.tasks import Task
+from .parsing import choices, numbers, phrases
+from .records import Record
+from .tasks import Task
 
 _LISTED = 10
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import transformers
 
-from bench.harness.prompts import Prompt
+from .prompts import Prompt
 
 FP32_TOLERANCE = 2e-3
 

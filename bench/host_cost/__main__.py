@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 from tabulate import tabulate
 
-import bench.host_cost
-from bench.harness.versions import NEWEST_ENV, NEWEST_PATH
+from ..harness.versions import NEWEST_ENV, NEWEST_PATH
+from . import __doc__ as summary
 
 Row = dict[str, Any]
 _DECODE_SPEEDUPS = {32: 7, 1024: 200}
@@ -37,7 +37,7 @@ def targets(rows: list[Row]) -> Iterator[Target]:
 
 
 def _time_version(env: dict[str, str]) -> list[Row]:
-    command = [sys.executable, "-m", "bench.host_cost.timing"]
+    command = [sys.executable, "-m", f"{__package__}.timing"]
     done = subprocess.run(command, env=os.environ | env, capture_output=True, text=True)
     if done.returncode:
         sys.exit(done.stderr)
@@ -55,7 +55,7 @@ def _print_table(rows: list[Row]) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=bench.host_cost.__doc__)
+    parser = argparse.ArgumentParser(description=summary)
     parser.add_argument("--check", action="store_true", help="exit 1 if a target is missed")
     parser.add_argument("--json", action="store_true", help="print the rows as JSON")
     args = parser.parse_args()

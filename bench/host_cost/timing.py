@@ -12,8 +12,9 @@ import torch
 from sglang.srt.runtime_context import get_context
 from sglang.srt.utils import get_device
 
-from bench.host_cost.steps import KINDS, steps
 from sglang_mm_resident.kernels._backend import INTERPRETING, backend_name
+
+from .steps import KINDS, steps
 
 SIZES = (1, 32, 256, 1024)
 _ROUNDS = 41

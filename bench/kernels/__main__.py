@@ -14,8 +14,9 @@ from types import ModuleType
 
 import torch
 
-from bench.kernels.report import Report
 from sglang_mm_resident.kernels import _backend, _tuning
+
+from .report import Report
 
 SUITES = ("mrope", "moe")
 JSON_VERSION = 1
@@ -33,7 +34,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     # Peers log to standard output.
     with contextlib.redirect_stdout(sys.stderr):
         names = args.suite or SUITES
-        suites = {name: importlib.import_module(f"bench.kernels.{name}") for name in names}
+        suites = {name: importlib.import_module(f".{name}", __package__) for name in names}
         if args.tune:
             _tune(list(suites.values()), args.tune)
             return 0

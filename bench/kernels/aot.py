@@ -22,8 +22,9 @@ from triton.compiler import ASTSource, make_backend
 from triton.runtime.interpreter import InterpretedFunction
 from triton.runtime.jit import JITFunction, create_function_from_signature
 
-from bench.kernels import sass
 from sglang_mm_resident.kernels import _backend
+
+from . import sass
 
 TARGETS = {
     "sm_80": GPUTarget("cuda", 80, 32),

@@ -7,8 +7,11 @@ from collections.abc import Callable, Iterator, Sequence
 
 import torch
 
-from bench.kernels import aot, timing
-from bench.kernels.moe_contenders import (
+from sglang_mm_resident.kernels._silu_fp8_launch import TABLE_NAME, Settings, table_key
+
+from ..targets import Target
+from . import aot, timing
+from .moe_contenders import (
     EVEN,
     GROUP_SIZE,
     OURS,
@@ -24,9 +27,8 @@ from bench.kernels.moe_contenders import (
     Shape,
     vllm_moe,
 )
-from bench.kernels.moe_counts import Loop, Schedule, token_loop
-from bench.kernels.report import Report, Row, Target
-from sglang_mm_resident.kernels._silu_fp8_launch import TABLE_NAME, Settings, table_key
+from .moe_counts import Loop, Schedule, token_loop
+from .report import Report, Row
 
 # (mean tokens an expert, routing). At 2,048 every expert is full, so there is no skew.
 CASES = [*itertools.product((4, 8, 32, 128, 512), (EVEN, SKEWED)), (2048, EVEN)]

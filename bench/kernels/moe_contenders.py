@@ -7,10 +7,11 @@ from typing import Any
 
 import torch
 
-from bench.kernels.mrope_contenders import vllm_mrope
-from bench.kernels.timing import Call
 from sglang_mm_resident.kernels._silu_fp8_launch import Chip, Settings, launch
 from sglang_mm_resident.kernels._silu_fp8_spec import SMALLEST_PEAK, Spec, empty_outputs
+
+from .mrope_contenders import vllm_mrope
+from .timing import Call
 
 GROUP_SIZE = 128
 # Static figures are for this chip, whatever the machine has.

@@ -3,8 +3,8 @@
 import math
 from dataclasses import dataclass, replace
 
-from bench.kernels import aot, sass
-from bench.kernels.moe_contenders import OURS, SGLANG, Shape
+from . import aot, sass
+from .moe_contenders import OURS, SGLANG, Shape
 
 
 @dataclass(frozen=True)

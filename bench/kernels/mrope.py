@@ -8,8 +8,11 @@ from importlib.metadata import version
 
 import torch
 
-from bench.kernels import aot, timing
-from bench.kernels.mrope_contenders import (
+from sglang_mm_resident.kernels import _mrope, _mrope_triton
+
+from ..targets import Target
+from . import aot, timing
+from .mrope_contenders import (
     OURS,
     QWEN3,
     QWEN25_7B,
@@ -21,9 +24,8 @@ from bench.kernels.mrope_contenders import (
     Shape,
     vllm_mrope,
 )
-from bench.kernels.report import Report, Row, Target, count_columns
-from bench.kernels.sass import Counts
-from sglang_mm_resident.kernels import _mrope, _mrope_triton
+from .report import Report, Row, count_columns
+from .sass import Counts
 
 TOKENS = (1, 32, 512, 8192)
 # The most of SGLang's (warp instructions, global loads) that ours may take on sm_90.

@@ -10,8 +10,9 @@ from unittest import mock
 
 import torch
 
-from bench.kernels.timing import Call
 from sglang_mm_resident.kernels import apply_mrope
+
+from .timing import Call
 
 HEAD_SIZE = 128
 CACHE_ROWS = 32768

@@ -1,37 +1,14 @@
 """What a suite hands back: tables of rows, and the targets that its figures must meet."""
 
-import math
 from dataclasses import dataclass, field
 from typing import Any
 
 from tabulate import tabulate
 
-from bench.kernels.sass import Counts
+from ..targets import Target
+from .sass import Counts
 
 Row = dict[str, Any]
-
-
-@dataclass(frozen=True)
-class Target:
-    name: str
-    value: float
-    limit: float
-    at_least: bool = False
-
-    @property
-    def margin(self) -> float:
-        """How many times over the target is met. Below 1 is a miss."""
-        have, need = (self.value, self.limit) if self.at_least else (self.limit, self.value)
-        return have / need if need else math.inf
-
-    @property
-    def met(self) -> bool:
-        return self.margin >= 1
-
-    def __str__(self) -> str:
-        bound = "at least" if self.at_least else "at most"
-        verdict = "met" if self.met else "MISSED"
-        return f"{self.name}: {self.value:.3g} ({bound} {self.limit:.3g}: {verdict})"
 
 
 @dataclass

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from triton.testing import do_bench_cudagraph, get_dram_gbps
 
-from bench.kernels.report import Row
+from .report import Row
 
 Call = Callable[[], object]
 

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from bench.serving.errors import ServingError, note
-from bench.serving.presets import DEFAULT, PRESETS
+from ..errors import BenchError, note
+from .presets import DEFAULT, PRESETS
 
 # The harness picks a loopback address, and a key would end up in the results file.
 _RESERVED_FLAGS = ("--host", "--port", "--api-key", "--admin-api-key")
@@ -16,10 +16,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Returns 0 on success, 1 for a failed --check, 2 for an error, 130 when interrupted."""
     args = parse(argv)
     try:
-        from bench.serving import commands
+        from . import commands
 
         return commands.show(args.show, args.check) if args.show else commands.compare(args)
-    except (ServingError, OSError) as error:
+    except (BenchError, OSError) as error:
         note(f"error: {error}")
         return 2
     except KeyboardInterrupt:

@@ -6,12 +6,13 @@ import tempfile
 from argparse import Namespace
 from pathlib import Path
 
-from bench.serving import endpoint, machine, results, rounds, sharegpt, stats, table
-from bench.serving.errors import ServingError, note
-from bench.serving.measure import inspect, measure
-from bench.serving.presets import PRESETS
-from bench.serving.results import Results, Setup
 from sglang_mm_resident import _plugin, _switches
+
+from ..errors import BenchError, note
+from . import endpoint, machine, results, rounds, sharegpt, stats, table
+from .measure import inspect, measure
+from .presets import PRESETS
+from .results import Results, Setup
 
 
 def compare(args: Namespace) -> int:
@@ -37,7 +38,7 @@ def compare(args: Namespace) -> int:
 
 
 def show(path: Path, check: bool) -> int:
-    from bench.serving import plot  # Matplotlib is slow to import.
+    from . import plot  # Matplotlib is slow to import.
 
     found = results.read(path)
     estimates = stats.estimate(found.rounds)
@@ -84,7 +85,7 @@ def _chosen_switches(moe: bool, launch: bool) -> dict[str, bool]:
             try:
                 chosen[switch.variable] = switch.on
             except ValueError as error:
-                raise ServingError(str(error)) from error
+                raise BenchError(str(error)) from error
     return chosen
 
 
@@ -98,7 +99,7 @@ def _begin(setup: Setup) -> Results:
     facts = machine.describe()
     no_device = not setup.urls and not _plugin.requested_device(setup.server_flags)
     if no_device and facts["gpu"] == machine.NO_GPU:
-        raise ServingError("this machine has no GPU. Use --preset cpu, or add --device cpu.")
+        raise BenchError("this machine has no GPU. Use --preset cpu, or add --device cpu.")
     return Results(setup=setup, machine=facts, differing_settings=differing, rounds=[])
 
 
@@ -107,4 +108,4 @@ def _require_writable(path: Path) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=path.parent).close()
     except OSError as error:
-        raise ServingError(f"cannot write {path}: {error.strerror}") from error
+        raise BenchError(f"cannot write {path}: {error.strerror}") from error

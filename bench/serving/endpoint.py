@@ -5,7 +5,7 @@ from typing import Any
 
 import requests
 
-from bench.serving.errors import ServingError
+from ..errors import BenchError
 
 # These differ between any two servers, and have no bearing on speed.
 _INCIDENTAL = {
@@ -17,7 +17,7 @@ _INCIDENTAL = {
 def server_info(url: str) -> dict[str, Any]:
     info = _get(url, "/server_info")
     if not {"model_path", "tokenizer_path", "version"} <= info.keys():
-        raise ServingError(f"{url} is not an SGLang server: its /server_info names no model")
+        raise BenchError(f"{url} is not an SGLang server: its /server_info names no model")
     return info
 
 
@@ -38,19 +38,19 @@ def _get(url: str, route: str) -> dict[str, Any]:
     try:
         response = requests.get(url + route, headers=headers, timeout=60)
     except requests.Timeout as error:
-        raise ServingError(f"{url} did not answer {route} within 60 s") from error
+        raise BenchError(f"{url} did not answer {route} within 60 s") from error
     except requests.RequestException as error:
-        raise ServingError(
+        raise BenchError(
             f"no server answers at {url}: it is not running, or the address or port is wrong"
         ) from error
     if response.status_code in (401, 403):
-        raise ServingError(f"{url} refused us: set OPENAI_API_KEY to its --api-key")
+        raise BenchError(f"{url} refused us: set OPENAI_API_KEY to its --api-key")
     try:
         body = response.json() if response.ok else None
     except ValueError:
         body = None
     if not isinstance(body, dict):
-        raise ServingError(
+        raise BenchError(
             f"{url} is not a working SGLang server: {route} gave HTTP {response.status_code}, "
             f"{response.text[:80]!r}"
         )

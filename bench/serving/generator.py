@@ -10,17 +10,18 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from bench.serving.errors import ServingError, tail
-from bench.serving.presets import PRESETS
-from bench.serving.results import Setup
 from sglang_mm_resident import _switches
+
+from ..errors import BenchError, tail
+from .presets import PRESETS
+from .results import Setup
 
 
 def module() -> str:
     """Its name in the installed SGLang, found without the seconds that importing SGLang takes."""
     sglang = find_spec("sglang")
     if sglang is None:
-        raise ServingError("SGLang is not installed")
+        raise BenchError("SGLang is not installed")
     folders = [os.path.join(root, "benchmark") for root in sglang.submodule_search_locations or ()]
     renamed = PathFinder.find_spec("server_traffic", folders)
     return f"sglang.benchmark.{'server_traffic' if renamed else 'serving'}"
@@ -61,7 +62,7 @@ def run(url: str, tokenizer: str, flags: list[str]) -> dict[str, Any]:
             errors="replace",
         )
         if finished.returncode or not record.exists():
-            raise ServingError(
+            raise BenchError(
                 f"{module()} exited with code {finished.returncode}:\n{tail(finished.stdout)}"
             )
         return json.loads(record.read_bytes())

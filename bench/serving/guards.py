@@ -2,10 +2,11 @@
 
 from typing import Any
 
-from bench.serving.errors import ServingError, tail
-from bench.serving.presets import PRESETS
-from bench.serving.results import Round, Setup, Side
 from sglang_mm_resident import _switches
+
+from ..errors import BenchError, tail
+from .presets import PRESETS
+from .results import Round, Setup, Side
 
 # A prompt whose image was dropped still has the markers around it, 3 tokens in Qwen's models.
 _MOST_MARKER_TOKENS = 8
@@ -14,25 +15,25 @@ _MOST_MARKER_TOKENS = 8
 def check_server(setup: Setup, side: Side, info: dict[str, Any], reads_images: bool) -> None:
     preset, ours = PRESETS[setup.preset], info.get("mm_resident")
     if preset.images and not reads_images:
-        raise ServingError(
+        raise BenchError(
             f"{info['model_path']} reads no images, and preset {setup.preset} sends them. "
             "For an MoE text model, use --preset sharegpt."
         )
     if not setup.expects_ours(side):
         if ours is not None:
-            raise ServingError("it should be stock SGLang, but its /server_info has mm_resident")
+            raise BenchError("it should be stock SGLang, but its /server_info has mm_resident")
     elif ours is None:
-        raise ServingError(
+        raise BenchError(
             "its /server_info has no mm_resident, so it is stock SGLang. Start ours with "
             "`python -m sglang_mm_resident.launch_server`."
         )
     elif preset.images and not ours.get("active"):
-        raise ServingError(
+        raise BenchError(
             "our positions are not active, so there is nothing to compare: the model has no "
             "MRoPE, or a flag rules them out. The server's log names the cause."
         )
     elif _needs_moe_kernel(setup) and not ours.get("moe", {}).get("enabled"):
-        raise ServingError(f"our MoE kernel is off: start it with {_switches.MOE.variable}=1")
+        raise BenchError(f"our MoE kernel is off: start it with {_switches.MOE.variable}=1")
 
 
 def check_requests(setup: Setup, record: dict[str, Any]) -> None:
@@ -49,14 +50,14 @@ def check_requests(setup: Setup, record: dict[str, Any]) -> None:
         elif wanted and length != wanted:
             faults.append(f"the reply ended after {length} of {wanted} tokens")
     if faults:
-        raise ServingError(f"{len(faults)} of {sent} requests failed. The first: {faults[0]}")
+        raise BenchError(f"{len(faults)} of {sent} requests failed. The first: {faults[0]}")
     if sent != setup.prompts:
-        raise ServingError(
+        raise BenchError(
             f"the data set gave only {sent} prompts of a usable length, not {setup.prompts}. "
             "Lower --num-prompts."
         )
     if PRESETS[setup.preset].images and image_tokens(record) <= _MOST_MARKER_TOKENS * sent:
-        raise ServingError(
+        raise BenchError(
             f"the images did not reach the model: it read {sum(record['input_lens'])} tokens, "
             f"and the text alone has {record['total_input_text_tokens']}"
         )
@@ -70,21 +71,21 @@ def image_tokens(record: dict[str, Any]) -> int:
 def check_our_code_ran(setup: Setup, before: dict[str, Any], after: dict[str, Any]) -> None:
     uploaded = after["deltas_uploaded"] - before["deltas_uploaded"]
     if PRESETS[setup.preset].images and uploaded < setup.prompts:
-        raise ServingError(f"only {uploaded} of {setup.prompts} image requests reached our pool")
+        raise BenchError(f"only {uploaded} of {setup.prompts} image requests reached our pool")
     # Not a difference of counts: a graph's replays are not counted, only its capture at launch.
     if _needs_moe_kernel(setup) and not after["moe"]["kernel_calls"]:
         reasons = ", ".join(after["moe"].get("stock_reasons", ()))
         cause = f"every call was left to stock code ({reasons})"
         if not reasons:
             cause = "the model has no FP8 experts on the masked deep_gemm MoE runner"
-        raise ServingError(f"our MoE kernel never ran: {cause}")
+        raise BenchError(f"our MoE kernel never ran: {cause}")
 
 
 def check_same_work(round_: Round) -> None:
     for field in ("input_tokens", "output_tokens"):
         first, second = getattr(round_.baseline, field), getattr(round_.candidate, field)
         if first != second:
-            raise ServingError(
+            raise BenchError(
                 f"the two servers did different work: {first} and {second} "
                 f"{field.replace('_', ' ')}. Give them the same model and flags."
             )

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import psutil
 
-from bench.serving.errors import ServingError, tail
+from ..errors import BenchError, tail
 
 NO_GPU = "none"
 _PACKAGES = ("sglang-mm-resident", "sglang", "torch", "torch-npu", "triton", "transformers")
@@ -47,7 +47,7 @@ def _accelerator() -> dict[str, str]:
         text=True,
     )
     if child.returncode:
-        raise ServingError(f"torch cannot list this machine's devices:\n{tail(child.stderr)}")
+        raise BenchError(f"torch cannot list this machine's devices:\n{tail(child.stderr)}")
     return json.loads(child.stdout.splitlines()[-1])
 
 

@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from bench.harness.server import ServerError, serve
-from bench.serving import endpoint, generator, guards
-from bench.serving.errors import ServingError, tail
-from bench.serving.presets import PRESETS
-from bench.serving.results import Measurement, Setup, Side
-from bench.serving.stats import METRICS
+from ..errors import BenchError, tail
+from ..harness.server import ServerError, serve
+from . import endpoint, generator, guards
+from .presets import PRESETS
+from .results import Measurement, Setup, Side
+from .stats import METRICS
 
 
 def measure(setup: Setup, dataset: Path | None, side: Side, seed: int) -> Measurement:
@@ -21,7 +21,7 @@ def measure(setup: Setup, dataset: Path | None, side: Side, seed: int) -> Measur
         with _blaming(setup, side, url):
             try:
                 record = generator.run(url, tokenizer, generator.workload(setup, seed, dataset))
-            except ServingError:
+            except BenchError:
                 _survivor_info(url)  # a death explains the generator's traceback
                 raise
             after = _survivor_info(url)
@@ -42,16 +42,16 @@ def inspect(setup: Setup, side: Side, url: str) -> dict[str, Any]:
 def _survivor_info(url: str) -> dict[str, Any]:
     try:
         return endpoint.server_info(url)
-    except ServingError as error:
-        raise ServingError("the server died or stopped answering during the run") from error
+    except BenchError as error:
+        raise BenchError("the server died or stopped answering during the run") from error
 
 
 @contextlib.contextmanager
 def _blaming(setup: Setup, side: Side, url: str) -> Iterator[None]:
     try:
         yield
-    except ServingError as error:
-        raise ServingError(f"{setup.label(side)} ({url}): {error}") from error
+    except BenchError as error:
+        raise BenchError(f"{setup.label(side)} ({url}): {error}") from error
 
 
 @contextlib.contextmanager
@@ -66,10 +66,10 @@ def _server(setup: Setup, side: Side) -> Iterator[str]:
         with serve(setup.model, setup.server_flags, stock=stock, env=switches) as server:
             try:
                 yield server.url
-            except ServingError as error:  # the log goes when the server does
-                raise ServingError(f"{error}\n{_excerpt(server.log())}") from error
+            except BenchError as error:  # the log goes when the server does
+                raise BenchError(f"{error}\n{_excerpt(server.log())}") from error
     except ServerError as error:
-        raise ServingError(f"{setup.label(side)} did not start: {error}") from error
+        raise BenchError(f"{setup.label(side)} did not start: {error}") from error
 
 
 def _excerpt(log: str) -> str:
@@ -87,7 +87,7 @@ def _measurement(setup: Setup, record: dict[str, Any], info: dict[str, Any]) -> 
     }
     for metric in METRICS:
         if figures.get(metric.field, 0) <= 0:
-            raise ServingError(f"the load generator measured no {metric.field}")
+            raise BenchError(f"the load generator measured no {metric.field}")
     return Measurement(
         output_throughput=figures.pop("output_throughput"),
         mean_ttft_ms=figures.pop("mean_ttft_ms"),

@@ -7,8 +7,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, MaxNLocator, NullLocator
 
-from bench.serving.results import Results
-from bench.serving.stats import CONFIDENCE, Estimate
+from .results import Results
+from .stats import CONFIDENCE, Estimate
 
 _COLOURS = {"better": "#0072b2", "worse": "#d55e00"}
 _NEUTRAL = "#333333"

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field, PositiveInt, ValidationError
 
-from bench.serving.errors import ServingError
+from ..errors import BenchError
 
 FORMAT = "sglang-mm-resident/serving"
 VERSION = 1
@@ -71,13 +71,13 @@ def read(path: Path) -> Results:
     try:
         document = json.loads(path.read_bytes())
     except OSError as error:
-        raise ServingError(f"cannot read {path}: {error.strerror}") from error
+        raise BenchError(f"cannot read {path}: {error.strerror}") from error
     except ValueError as error:
-        raise ServingError(f"{path} is damaged, or is not JSON: {error}") from error
+        raise BenchError(f"{path} is damaged, or is not JSON: {error}") from error
     if not isinstance(document, dict) or document.get("format") != FORMAT:
-        raise ServingError(f"{path} is not a results file of bench.serving")
+        raise BenchError(f"{path} is not a results file of bench.serving")
     if (version := document.get("version")) != VERSION:
-        raise ServingError(
+        raise BenchError(
             f"{path} has version {version!r}, and this release reads version {VERSION}"
         )
     try:
@@ -85,12 +85,10 @@ def read(path: Path) -> Results:
     except ValidationError as error:
         fault = error.errors()[0]
         place = ".".join(map(str, fault["loc"]))
-        raise ServingError(f"{path} is damaged at {place}: {fault['msg']}") from error
+        raise BenchError(f"{path} is damaged at {place}: {fault['msg']}") from error
     seeds = [round_.seed for round_ in results.rounds]
     if not seeds or len(set(seeds)) < len(seeds):
-        raise ServingError(
-            f"{path} is damaged: it holds {'a round twice' if seeds else 'no round'}"
-        )
+        raise BenchError(f"{path} is damaged: it holds {'a round twice' if seeds else 'no round'}")
     return results
 
 
@@ -119,7 +117,7 @@ def resume(path: Path, fresh: Results) -> Results:
         for name in before | now
         if before.get(name) != now.get(name)
     ]:
-        raise ServingError(
+        raise BenchError(
             f"{path} holds another comparison ({'; '.join(changes)}). Choose another --output."
         )
     return fresh.model_copy(update={"rounds": saved.rounds})

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from bench.serving import guards
-from bench.serving.errors import note
-from bench.serving.results import Measurement, Results, Round, Side, write
+from ..errors import note
+from . import guards
+from .results import Measurement, Results, Round, Side, write
 
 
 def run(

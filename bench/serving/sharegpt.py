@@ -5,7 +5,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from bench.serving.errors import ServingError
+from ..errors import BenchError
 
 # The file that SGLang's load generator would download.
 REPO = "anon8231489123/ShareGPT_Vicuna_unfiltered"
@@ -20,11 +20,11 @@ def prepare(source: Path | None, copy: Path, prompts: int) -> str:
     for number, entry in enumerate(_entries(source), start=1):
         texts = _opening(entry)
         if texts is None:
-            raise ServingError(f"{source}: entry {number} is not of the form {_FORM}")
+            raise BenchError(f"{source}: entry {number} is not of the form {_FORM}")
         if len(texts) == 2:
             exchanges.append({"conversations": [{"value": text} for text in texts]})
     if len(exchanges) < prompts:
-        raise ServingError(
+        raise BenchError(
             f"{source} has {len(exchanges)} conversations with a reply, too few for {prompts} "
             "prompts. Lower --num-prompts."
         )
@@ -39,7 +39,7 @@ def _download() -> Path:
     try:
         return Path(hf_hub_download(REPO, FILE, repo_type="dataset"))
     except Exception as error:  # Its HTTP library's errors share no base with its own.
-        raise ServingError(
+        raise BenchError(
             f"cannot download {FILE} of {REPO}: {error}\nGive a local copy with --dataset-path."
         ) from error
 
@@ -48,11 +48,11 @@ def _entries(path: Path) -> list[Any]:
     try:
         entries = json.loads(path.read_bytes())
     except OSError as error:
-        raise ServingError(f"cannot read {path}: {error.strerror}") from error
+        raise BenchError(f"cannot read {path}: {error.strerror}") from error
     except ValueError as error:
-        raise ServingError(f"{path} is not one JSON list of conversations: {error}") from error
+        raise BenchError(f"{path} is not one JSON list of conversations: {error}") from error
     if not isinstance(entries, list):
-        raise ServingError(f"{path} should be a JSON list of entries like {_FORM}")
+        raise BenchError(f"{path} should be a JSON list of entries like {_FORM}")
     return entries
 
 

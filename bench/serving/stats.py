@@ -5,7 +5,7 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from bench.serving.results import Round
+from .results import Round
 
 CONFIDENCE = 0.95
 

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 from tabulate import tabulate
 
-from bench.serving.results import Results
-from bench.serving.stats import CONFIDENCE, Estimate
+from .results import Results
+from .stats import CONFIDENCE, Estimate
 
 _LARGE_CHANGE = 0.1
 

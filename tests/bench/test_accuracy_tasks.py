@@ -10,9 +10,9 @@ from pathlib import Path
 import pyarrow as pa
 import pytest
 
-from bench.accuracy.errors import AccuracyError
 from bench.accuracy.tasks import TASKS
 from bench.accuracy.tasks.mmmu import SUBJECTS
+from bench.errors import BenchError
 from tests.bench import accuracy_data as data
 from tests.bench.accuracy_stubs import Chat, serve
 
@@ -77,7 +77,7 @@ def test_an_open_question_may_have_several_keys(tmp_path, answer, keys):
 
 def test_options_are_never_run(tmp_path):
     witness = tmp_path / "ran"
-    with pytest.raises(AccuracyError, match=r"Art/validation.*row 1: options is not a list"):
+    with pytest.raises(BenchError, match=r"Art/validation.*row 1: options is not a list"):
         art_question(tmp_path, options=f"[open({str(witness)!r}, 'w').name, 'b']")
     assert not witness.exists()
 
@@ -94,7 +94,7 @@ def test_options_are_never_run(tmp_path):
     ],
 )
 def test_a_bad_row_is_named(tmp_path, changes, message):
-    with pytest.raises(AccuracyError, match=f"Art/validation.*row 1: .*{message}"):
+    with pytest.raises(BenchError, match=f"Art/validation.*row 1: .*{message}"):
         art_question(tmp_path, **changes)
 
 
@@ -111,7 +111,7 @@ def test_missing_subjects_are_named(tmp_path):
     data.write_mmmu(tmp_path)
     for subject in ("Art", "Music"):
         next(tmp_path.glob(f"{subject}/validation-*")).unlink()
-    with pytest.raises(AccuracyError, match="lacks the validation split of Art, Music:"):
+    with pytest.raises(BenchError, match="lacks the validation split of Art, Music:"):
         TASKS["mmmu"].load(tmp_path, 1)
 
 
@@ -127,7 +127,7 @@ def test_missing_subjects_are_named(tmp_path):
 )
 def test_a_damaged_copy_is_named(tmp_path, damage, message):
     damage(next(data.write_gsm8k(tmp_path).glob("main/*")))
-    with pytest.raises(AccuracyError, match=message):
+    with pytest.raises(BenchError, match=message):
         TASKS["gsm8k"].load(tmp_path, None)
 
 

@@ -41,7 +41,7 @@ def test_a_failing_step_is_recorded_and_the_rest_still_run(tmp_path):
 def test_an_interruption_keeps_finished_steps_and_lets_the_child_clean_up(tmp_path, monkeypatch):
     cleaned = tmp_path / "cleaned"
     child = (
-        "import time; from bench.serving.errors import note\n"
+        "import time; from bench.errors import note\n"
         "from bench.harness.signals import unwind_on_signals\n"
         "unwind_on_signals()\n"
         "try: note('serving'); time.sleep(60)\n"

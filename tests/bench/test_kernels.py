@@ -10,7 +10,8 @@ import torch
 from bench.kernels import __main__ as command
 from bench.kernels import aot, mrope, sass
 from bench.kernels.mrope_contenders import OURS, QWEN3, SGLANG, SHAPES, TORCH, Inputs
-from bench.kernels.report import Report, Target
+from bench.kernels.report import Report
+from bench.targets import Target
 from sglang_mm_resident.kernels import _backend
 
 DUMP = """

@@ -4,9 +4,9 @@ import socket
 
 import pytest
 
+from bench.errors import BenchError
 from bench.serving import endpoint, generator, guards
 from bench.serving.cli import main
-from bench.serving.errors import ServingError
 from bench.serving.measure import measure
 from tests.bench.accuracy_stubs import HANG_UP, serve
 from tests.bench.test_serving_results import example
@@ -46,7 +46,7 @@ def test_a_sound_run_passes():
     ],
 )
 def test_a_faulty_run_is_refused(change, cause):
-    with pytest.raises(ServingError, match=cause):
+    with pytest.raises(BenchError, match=cause):
         guards.check_requests(IMAGES, RECORD | change)
 
 
@@ -62,13 +62,13 @@ def test_a_faulty_run_is_refused(change, cause):
     ],
 )
 def test_the_wrong_server_is_refused(setup, side, ours, reads_images, cause):
-    with pytest.raises(ServingError, match=cause):
+    with pytest.raises(BenchError, match=cause):
         guards.check_server(setup, side, {"model_path": "m", "mm_resident": ours}, reads_images)
 
 
 def test_every_image_request_must_reach_the_pool_during_the_run():
     guards.check_our_code_ran(IMAGES, counters(uploaded=50), counters(uploaded=52))
-    with pytest.raises(ServingError, match="only 1 of 2"):
+    with pytest.raises(BenchError, match="only 1 of 2"):
         guards.check_our_code_ran(IMAGES, counters(uploaded=50), counters(uploaded=51))
 
 
@@ -76,9 +76,9 @@ def test_the_moe_kernel_must_have_run_if_only_in_graph_capture():
     captured = counters(active=False, enabled=True, kernel_calls=48)
     guards.check_server(SHAREGPT, "candidate", {"mm_resident": captured}, reads_images=False)
     guards.check_our_code_ran(SHAREGPT, captured, captured)
-    with pytest.raises(ServingError, match="no FP8 experts"):
+    with pytest.raises(BenchError, match="no FP8 experts"):
         guards.check_our_code_ran(SHAREGPT, counters(), counters(enabled=True))
-    with pytest.raises(ServingError, match=r"left to stock code \(swizzle\)"):
+    with pytest.raises(BenchError, match=r"left to stock code \(swizzle\)"):
         guards.check_our_code_ran(SHAREGPT, counters(), counters(stock_reasons={"swizzle": 3}))
 
 
@@ -129,10 +129,10 @@ def test_a_failed_load_is_blamed_on_the_server_only_if_it_died(monkeypatch, dies
     def failing_load(*_):
         if dies:
             replies.append(HANG_UP)
-        raise ServingError("the generator's own fault")
+        raise BenchError("the generator's own fault")
 
     monkeypatch.setattr(generator, "run", failing_load)
     with serve(lambda request: replies[-1]) as port:
         setup = example(urls={"baseline": f"http://127.0.0.1:{port}"})[0].setup
-        with pytest.raises(ServingError, match=rf"stock \(.*{port}\): {cause}"):
+        with pytest.raises(BenchError, match=rf"stock \(.*{port}\): {cause}"):
             measure(setup, None, "baseline", seed=1)

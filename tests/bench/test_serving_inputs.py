@@ -7,9 +7,9 @@ import sys
 
 import pytest
 
+from bench.errors import BenchError
 from bench.serving import commands, generator, machine, sharegpt
 from bench.serving.cli import main, parse
-from bench.serving.errors import ServingError
 from sglang_mm_resident import _switches
 
 MOE, FUSE_KV = _switches.MOE.variable, _switches.FUSE_KV.variable
@@ -69,7 +69,7 @@ def test_switches(monkeypatch):
     monkeypatch.setenv(MOE, "0")
     assert setup_of(*MODEL, "--preset", "sharegpt").switches == {MOE: False, FUSE_KV: True}
     monkeypatch.setenv(MOE, "maybe")
-    with pytest.raises(ServingError, match=f"{MOE} must be 0 or 1"):
+    with pytest.raises(BenchError, match=f"{MOE} must be 0 or 1"):
         setup_of(*MODEL)
 
 
@@ -130,7 +130,7 @@ def test_sharegpt_keeps_the_opening_exchanges(tmp_path, encoding):
 )
 def test_a_faulty_sharegpt_file_names_its_fault(tmp_path, content, cause):
     (source := tmp_path / "source.json").write_text(content)
-    with pytest.raises(ServingError, match=cause):
+    with pytest.raises(BenchError, match=cause):
         sharegpt.prepare(source, tmp_path / "copy.json", prompts=2)
 
 

@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
+from bench.errors import BenchError
 from bench.serving import results, rounds
 from bench.serving.cli import main
-from bench.serving.errors import ServingError
 
 VERSION_1 = Path(__file__).with_name("serving_results_v1.json")
 
@@ -105,7 +105,7 @@ def test_the_order_alternates_and_each_round_has_its_own_prompts(tmp_path):
     assert figures == [(ours, 2, 1), (stock, 3, 4), (ours, 6, 5)]
 
 
-@pytest.mark.parametrize("stop", [KeyboardInterrupt, ServingError])
+@pytest.mark.parametrize("stop", [KeyboardInterrupt, BenchError])
 def test_a_stopped_run_keeps_its_rounds_and_resumes_after_them(tmp_path, stop):
     path, (fresh, measurement) = tmp_path / "r.json", example()
 
@@ -139,11 +139,11 @@ def test_an_interrupted_write_leaves_the_old_file(tmp_path, monkeypatch):
 
 
 def test_only_the_same_comparison_on_the_same_machine_resumes():
-    with pytest.raises(ServingError, match="concurrency was 32, and is now 8"):
+    with pytest.raises(BenchError, match="concurrency was 32, and is now 8"):
         results.resume(VERSION_1, example(concurrency=8)[0])
     upgraded = example()[0]
     upgraded.machine["sglang"] = "1.0.1"
-    with pytest.raises(ServingError, match=r"sglang was '0\.5\.23', and is now '1\.0\.1'"):
+    with pytest.raises(BenchError, match=r"sglang was '0\.5\.23', and is now '1\.0\.1'"):
         results.resume(VERSION_1, upgraded)
 
 
@@ -151,6 +151,6 @@ def test_only_the_same_comparison_on_the_same_machine_resumes():
 def test_a_round_of_unequal_work_is_not_saved(tmp_path, field):
     fresh, measurement = example()
     sides = {"baseline": measurement, "candidate": measurement.model_copy(update={field: 7})}
-    with pytest.raises(ServingError, match="different work"):
+    with pytest.raises(BenchError, match="different work"):
         rounds.run(fresh, 1, tmp_path / "r.json", lambda side, seed: sides[side])
     assert not (tmp_path / "r.json").exists()

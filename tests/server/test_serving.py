@@ -10,10 +10,10 @@ from itertools import takewhile
 import psutil
 import pytest
 
+from bench.errors import BenchError
 from bench.harness.versions import NEWEST_ENV, NEWEST_VERSION
 from bench.serving import commands, generator, guards, results, sharegpt
 from bench.serving.cli import main, parse
-from bench.serving.errors import ServingError
 from bench.serving.measure import measure
 from tests.bench.test_serving_inputs import conversations
 from tests.server.launching import TORCH
@@ -39,7 +39,7 @@ def test_sharegpt_runs_and_insists_on_the_moe_kernel(default_server, tmp_path, m
     source.write_text(json.dumps(conversations(4)))
     sharegpt.prepare(source, dataset, prompts=4)
     args = parse([*urls(default_server), "--preset", "sharegpt", "--num-prompts", "4"])
-    with pytest.raises(ServingError, match="our MoE kernel is off"):
+    with pytest.raises(BenchError, match="our MoE kernel is off"):
         measure(commands.setup_of(args), dataset, "candidate", seed=1)
 
     monkeypatch.setenv("SGLANG_MM_RESIDENT_MOE", "0")
@@ -52,7 +52,7 @@ def test_requests_that_the_server_rejects_are_an_error(default_server, checkpoin
     past_the_context = ["--random-output-len", "9000", "--warmup-requests", "0"]
     flags = generator.workload(setup, seed=1, dataset=None) + past_the_context
     record = generator.run(default_server.url, str(checkpoints()), flags)
-    with pytest.raises(ServingError, match="2 of 2 requests failed"):
+    with pytest.raises(BenchError, match="2 of 2 requests failed"):
         guards.check_requests(setup, record)
 
 

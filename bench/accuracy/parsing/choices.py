@@ -2,9 +2,9 @@
 
 import re
 
-from bench.accuracy.parsing import mentions, numbers
-from bench.accuracy.parsing.mentions import HEADING, Options
-from bench.accuracy.parsing.text import REFUSAL, plain, sentences, statements, visible
+from . import mentions, numbers
+from .mentions import HEADING, Options
+from .text import REFUSAL, plain, sentences, statements, visible
 
 _FILLER = (
     r"(?:(?i:clearly|definitely|indeed|most likely|likely|probably|therefore|thus"

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable
 
-from bench.accuracy.parsing.text import NEGATION, is_conclusion, sentences
+from .text import NEGATION, is_conclusion, sentences
 
 Options = dict[str, str]
 

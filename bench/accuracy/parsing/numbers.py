@@ -4,7 +4,7 @@ import math
 import re
 from dataclasses import dataclass
 
-from bench.accuracy.parsing.text import NEGATION, REFUSAL, plain, sentences, statements, visible
+from .text import NEGATION, REFUSAL, plain, sentences, statements, visible
 
 _SCALES = {"%": 0.01, "percent": 0.01, "thousand": 1e3, "million": 1e6, "billion": 1e9}
 _WORDS = "zero one two three four five six seven eight nine ten eleven twelve"

@@ -2,7 +2,7 @@
 
 import re
 
-from bench.accuracy.parsing.text import (
+from .text import (
     NEGATION,
     is_conclusion,
     plain,

@@ -1,7 +1,7 @@
 """The benchmarks: where each one's questions are, how they are put, and what counts as right."""
 
-from bench.accuracy.tasks import chartqa, gsm8k, mmmu
-from bench.accuracy.tasks.base import Question, Task
+from . import chartqa, gsm8k, mmmu
+from .base import Question, Task
 
 TASKS = {task.name: task for task in (mmmu.TASK, chartqa.TASK, gsm8k.TASK)}
 

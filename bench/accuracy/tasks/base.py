@@ -10,9 +10,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from bench.accuracy.errors import AccuracyError
-from bench.accuracy.records import Record, TaskName, explain
-from bench.accuracy.tasks.source import Source
+from ...errors import BenchError
+from ..records import Record, TaskName, explain
+from .source import Source
 
 # A one-token reply comes from prefill alone. Reasoning first puts decode steps before the answer.
 INSTRUCTION = 'Reason step by step, then finish with a line "Answer: X", where X is {}.'
@@ -93,7 +93,7 @@ class Task:
                 if question.id in questions:
                     raise ValueError(f"the id {question.id} appears twice")
             except (ValueError, TypeError) as error:
-                raise AccuracyError(f"{where}: {explain(error)}") from None
+                raise BenchError(f"{where}: {explain(error)}") from None
             questions[question.id] = question
             turn[question.id] = counts[question.record.subject]
             counts[question.record.subject] += 1

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from bench.accuracy.parsing import phrases
-from bench.accuracy.records import Record
-from bench.accuracy.tasks.base import INSTRUCTION, Image, Question, Task, text_of
-from bench.accuracy.tasks.source import Source
+from ..parsing import phrases
+from ..records import Record
+from .base import INSTRUCTION, Image, Question, Task, text_of
+from .source import Source
 
 _AUTHORS = ("human", "machine")  # Who wrote the question, in the order of the class labels.
 

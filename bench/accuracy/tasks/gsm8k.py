@@ -4,10 +4,10 @@ import math
 from functools import partial
 from typing import Any
 
-from bench.accuracy.parsing import numbers, phrases
-from bench.accuracy.records import Record
-from bench.accuracy.tasks.base import INSTRUCTION, Question, Task, text_of
-from bench.accuracy.tasks.source import Source
+from ..parsing import numbers, phrases
+from ..records import Record
+from .base import INSTRUCTION, Question, Task, text_of
+from .source import Source
 
 
 def _question(row: dict[str, Any], index: int) -> Question:

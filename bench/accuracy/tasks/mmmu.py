@@ -6,11 +6,11 @@ import string
 import warnings
 from typing import Any
 
-from bench.accuracy.errors import note
-from bench.accuracy.parsing import phrases
-from bench.accuracy.records import Record
-from bench.accuracy.tasks.base import INSTRUCTION, Image, Question, Task, text_of
-from bench.accuracy.tasks.source import Source
+from ...errors import note
+from ..parsing import phrases
+from ..records import Record
+from .base import INSTRUCTION, Image, Question, Task, text_of
+from .source import Source
 
 SUBJECTS = (
     "Accounting", "Agriculture", "Architecture_and_Engineering", "Art", "Art_Theory",

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from bench.accuracy.errors import AccuracyError
+from ...errors import BenchError
 
 
 @dataclass(frozen=True)
@@ -19,10 +19,10 @@ class Source:
         """Yields each row, after a description of its place for error messages."""
         root = root or self._download()
         if not root.is_dir():
-            raise AccuracyError(f"{root} is not a folder; it should be a copy of {self.repo}")
+            raise BenchError(f"{root} is not a folder; it should be a copy of {self.repo}")
         files = {folder: sorted(root.glob(self._pattern(folder))) for folder in self.folders}
         if missing := [folder for folder, paths in files.items() if not paths]:
-            raise AccuracyError(
+            raise BenchError(
                 f"{root} lacks the {self.split} split of {', '.join(missing)}: "
                 f"a copy of {self.repo} has files like {self._pattern(missing[0])}"
             )
@@ -43,7 +43,7 @@ class Source:
         try:
             return Path(snapshot_download(self.repo, repo_type="dataset", allow_patterns=patterns))
         except Exception as error:  # Its HTTP library's errors share no base with its own.
-            raise AccuracyError(
+            raise BenchError(
                 f"cannot download {self.repo} from the Hugging Face hub: {error}\n"
                 "Give a local copy with --dataset-path."
             ) from error
@@ -58,11 +58,11 @@ class Source:
             with path.open("rb") as file:
                 is_pointer = file.read(100).startswith(b"version https://git-lfs")
             cause = "it is a Git LFS pointer; run `git lfs pull`" if is_pointer else error
-            raise AccuracyError(f"cannot read {path} as parquet: {cause}") from error
+            raise BenchError(f"cannot read {path} as parquet: {cause}") from error
         if missing := [column for column in self.columns if column not in table.column_names]:
-            raise AccuracyError(f"{path} lacks the columns {missing} of {self.repo}")
+            raise BenchError(f"{path} lacks the columns {missing} of {self.repo}")
         if not table.num_rows:
-            raise AccuracyError(f"{path} has no rows")
+            raise BenchError(f"{path} has no rows")
         rows: list[dict[str, Any]] = table.to_pylist()
         return rows
 
@@ -71,6 +71,6 @@ def _check_shards(paths: list[Path]) -> None:
     """The hub names shards SPLIT-00000-of-00002, so a partial download shows."""
     count = paths[0].stem.partition("-of-")[2].partition("-")[0]
     if count.isdecimal() and int(count) != len(paths):
-        raise AccuracyError(
+        raise BenchError(
             f"{paths[0].parent} has {len(paths)} shards; {paths[0].name} expects {int(count)}"
         )

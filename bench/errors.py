@@ -1,9 +1,9 @@
-"""How the command reports a fault."""
+"""How a command reports a fault."""
 
 import sys
 
 
-class ServingError(Exception):
+class BenchError(Exception):
     """Ends the command with a message and no traceback."""
 
 
