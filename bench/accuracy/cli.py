@@ -51,7 +51,9 @@ def _parser() -> argparse.ArgumentParser:
     compare.add_argument("a", type=Path, metavar="A", help="the baseline's results file")
     compare.add_argument("b", type=Path, metavar="B", help="the candidate's results file")
     compare.add_argument(
-        "--check", action="store_true", help="exit with 1 if B is significantly worse than A"
+        "--check",
+        action="store_true",
+        help="exit with 1 if B is significantly worse than A, or if there is too little to judge",
     )
     return parser
 
@@ -66,7 +68,7 @@ def _add_task_arguments(parser: argparse.ArgumentParser) -> None:
         "--responses", type=Path, metavar="FILE", help="score saved responses, with no server"
     )
     add = parser.add_argument
-    add("--dataset-path", type=Path, metavar="DIR", help="a local copy in the hub's layout")
+    add("--dataset-path", type=Path, metavar="PATH", help="a local copy: a folder, or one file")
     add(
         "--output",
         type=Path,
@@ -105,7 +107,7 @@ def _integer(low: int, high: int | None = None) -> Callable[[str], int]:
 def _json_object(text: str) -> dict[str, Any]:
     try:
         value = json.loads(text)
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise argparse.ArgumentTypeError(f"not JSON: {error}") from error
     if not isinstance(value, dict):
         raise argparse.ArgumentTypeError("must be a JSON object")

@@ -7,10 +7,12 @@ import requests
 from requests.adapters import HTTPAdapter
 from urllib3.util import Retry
 
-from ..errors import BenchError
+from ..errors import BenchError, note
 from .records import Header
+from .server import Server
 
 _PASSING = (408, 429, 500, 502, 503, 504)
+_MALFORMED = (ValueError, LookupError, TypeError, RecursionError)
 _PROBE_TIMEOUT = 30
 _BACKOFF = 1.0  # Waits 0, 2, 4, 8... seconds, or as long as Retry-After asks.
 
@@ -38,12 +40,16 @@ class Client:
             return wanted or models[0]
         raise BenchError(f"--model must name one of the models at {self.url}: {models}")
 
-    def runs_mm_resident(self) -> bool:
+    def describe(self) -> tuple[bool, Server]:
+        """Whether this extension is running, and the rest of what SGLang tells about itself."""
         reply = self._probe("/server_info")
+        if reply.status_code in _PASSING:  # A proxy may answer so for any route but OpenAI's.
+            note(f"warning: the server's flags go unrecorded; /server_info gave {_describe(reply)}")
         try:
-            return bool(reply.json().get("mm_resident"))
-        except (ValueError, AttributeError):  # Not SGLang.
-            return False
+            info = reply.json()
+            return bool(info.get("mm_resident")), Server.from_info(info)
+        except (*_MALFORMED, AttributeError):  # Not SGLang.
+            return False, Server()
 
     def ask(self, content: str | list[dict[str, Any]], run: Header) -> tuple[str, str | None]:
         """Returns the response and why it ended."""
@@ -81,7 +87,7 @@ class Client:
             raise BenchError(f"{self.url} is not ready: {_describe(reply)}")
         try:
             return [model["id"] for model in reply.json()["data"]]
-        except (ValueError, LookupError, TypeError):
+        except _MALFORMED:
             raise BenchError(
                 f"{self.url} is not an OpenAI-style server; check the port. "
                 f"/v1/models gave {_describe(reply)}"
@@ -102,7 +108,7 @@ def _completion(reply: requests.Response) -> tuple[str, str | None]:
         choice = json.loads(reply.content)["choices"][0]
         # Content is null when a reasoning model runs out of tokens while thinking.
         text, finish_reason = choice["message"]["content"] or "", choice.get("finish_reason")
-    except (ValueError, LookupError, TypeError):
+    except _MALFORMED:
         raise RequestFailed(f"not a chat completion: {_describe(reply)}") from None
     if not isinstance(text, str):
         raise RequestFailed(f"the content is not text: {_describe(reply)}")

@@ -27,7 +27,7 @@ def evaluate(args: Namespace) -> int:
 def compare(args: Namespace) -> int:
     comparison = Comparison(results.read(args.a), results.read(args.b))
     print(comparison.report())
-    return 1 if args.check and comparison.b_is_worse else 0
+    return 1 if args.check and (comparison.b_is_worse or comparison.doubts) else 0
 
 
 def _recorded(task: Task, args: Namespace) -> list[Record]:
@@ -50,10 +50,13 @@ def _collected(task: Task, args: Namespace) -> list[Record]:
     client = Client(
         url, os.environ.get("OPENAI_API_KEY"), retries=args.retries, timeout=args.timeout
     )
+    model = client.choose_model(args.model)
+    mm_resident, server = client.describe()
     header = Header(
         task=task.name,
-        model=client.choose_model(args.model),
-        mm_resident=client.runs_mm_resident(),
+        model=model,
+        mm_resident=mm_resident,
+        server=server,
         max_tokens=args.max_tokens,
         extra_body=args.extra_body,
     )

@@ -1,15 +1,17 @@
 """Pairs two runs question by question."""
 
 import math
+from collections.abc import Iterator
 
 from tabulate import tabulate
 
 from ..errors import BenchError
-from .results import Run, differences
+from .results import Run
 from .scoring import Mark, Score
 from .tasks import TASKS
 
 ALPHA = 0.05
+_MOST_UNPARSED = 0.9
 _Z_95 = 1.959964
 
 
@@ -30,6 +32,22 @@ class Comparison:
         self.lost = sum(x.correct and not y.correct for x, y in self.pairs.values())
         self.gained = sum(y.correct and not x.correct for x, y in self.pairs.values())
         self.p_value = mcnemar(self.lost, self.gained)
+        self.doubts = list(self._doubts())
+
+    def _doubts(self) -> Iterator[str]:
+        """Why finding no significant loss would prove nothing."""
+        asked, total = self._a.records.keys() | self._b.records.keys(), len(self.pairs)
+        for side, (name, run) in enumerate([("A", self._a), ("B", self._b)]):
+            if failed := sum(record.response is None for record in run.records.values()):
+                yield f"{failed} of {name}'s {len(run.records)} requests failed"
+            if missing := len(asked) - len(run.records):
+                yield f"{name} lacks {missing} of the {len(asked)} questions"
+            unparsed = sum(pair[side].answer is None for pair in self.pairs.values())
+            if unparsed >= _MOST_UNPARSED * total:
+                yield f"{unparsed} of {name}'s {total} responses are unparsed"
+        right = sum(a.correct for a, _ in self.pairs.values())
+        if self.lost > self.gained and mcnemar(right, 0) >= ALPHA:
+            yield f"A has only {right} right, and even losing them all would not be significant"
 
     @property
     def b_is_worse(self) -> bool:
@@ -52,7 +70,7 @@ class Comparison:
             correct, unparsed = sum(m.correct for m in marks), sum(not m.answer for m in marks)
             lines.append(f"{name}: {correct}/{total} correct, {unparsed} unparsed ({run.path})")
         if a.header and b.header:
-            lines.append(f"settings: {'; '.join(differences(a.header, b.header)) or 'the same'}")
+            lines.append(f"settings: {'; '.join(a.header.differences(b.header)) or 'the same'}")
         if unpaired := len(a.records.keys() | b.records.keys()) - total:
             lines.append(f"left out, failed or missing in either run: {unpaired}")
         same_text = sum(a.records[i].response == b.records[i].response for i in self.pairs)
@@ -60,13 +78,17 @@ class Comparison:
         verdict = "no significant difference"
         if self.p_value < ALPHA:
             verdict = f"B is significantly {'worse' if self.b_is_worse else 'better'}"
+        verdict += f" (exact McNemar test, p = {self.p_value:.3g})"
+        if self.doubts:
+            doubts = f"too little to judge: {'; '.join(self.doubts)}"
+            verdict = f"{doubts}\n{verdict}" if self.b_is_worse else doubts
         lines += [
             f"identical responses: {same_text}/{total}",
             f"changed answers: {len(changed)}/{total} "
             f"({self.lost} right only in A, {self.gained} right only in B)",
             f"B - A: {100 * (self.gained - self.lost) / total:+.2f} points "
             f"(95% interval {100 * low:+.2f} to {100 * high:+.2f})",
-            f"{verdict} (exact McNemar test, p = {self.p_value:.3g})",
+            verdict,
         ]
         return "\n".join(lines)
 

@@ -11,7 +11,9 @@ from pydantic import (
     model_validator,
 )
 
-VERSION = 1
+from .server import Server
+
+VERSION = 2
 
 TaskName = Literal["mmmu", "chartqa", "gsm8k"]
 _Key = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
@@ -27,6 +29,22 @@ class Header(BaseModel):
     mm_resident: bool
     max_tokens: int
     extra_body: dict[str, Any]
+    server: Server | None = None  # Version 1 did not record it.
+
+    def differences(self, new: "Header") -> list[str]:
+        before, after = (header.model_dump(exclude={"version", "server"}) for header in (self, new))
+        if self.server and new.server:
+            before |= self.server.settings()
+            after |= new.server.settings()
+        return [
+            f"{name} was {_show(before.get(name))}, now {_show(after.get(name))}"
+            for name in before | after
+            if before.get(name) != after.get(name)
+        ]
+
+
+def _show(value: object) -> str:
+    return "absent" if value is None else repr(value)
 
 
 class Record(BaseModel):

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import BenchError, note
+from . import lines
 from .records import VERSION, Header, Record, TaskName, explain
 from .tasks import mmmu
 
@@ -34,7 +35,8 @@ def read(path: Path) -> Run:
 def is_unfinished(path: Path, header: Header, ids: list[str]) -> bool:
     run = _parse(path, _without_torn_line(path.read_bytes()))
     answered = {id_ for id_, record in run.records.items() if record.response is not None}
-    return run.header == header and not answered.issuperset(ids)
+    same = run.header is not None and not run.header.differences(header)
+    return same and not answered.issuperset(ids)
 
 
 class Writer:
@@ -77,10 +79,12 @@ class Writer:
         run = _parse(self.path, intact)
         if run.header is None:
             raise BenchError(f"{self.path} has no results header; choose another --output")
-        if changes := differences(run.header, self.header):
+        if changes := run.header.differences(self.header):
             raise BenchError(
                 f"{self.path} is from another run ({'; '.join(changes)}); choose another --output"
             )
+        if run.header.server is None:
+            note(f"warning: {self.path} does not record its server; make sure that this is it.")
         if intact != data:
             note(f"The last line of {self.path} was cut short; its question will be asked again.")
             self._file.truncate(len(intact))
@@ -94,14 +98,6 @@ class Writer:
         os.fsync(self._file.fileno())
 
 
-def differences(old: Header, new: Header) -> list[str]:
-    return [
-        f"{name} was {value!r}, now {getattr(new, name)!r}"
-        for name, value in old
-        if value != getattr(new, name)
-    ]
-
-
 def _without_torn_line(data: bytes) -> bytes:
     """Drops what a kill or a full disk leaves: a last line with no end that is not JSON."""
     start = max(data.rfind(b"\n"), data.rfind(b"\r")) + 1
@@ -109,37 +105,27 @@ def _without_torn_line(data: bytes) -> bytes:
         json.JSONDecoder().raw_decode(data[start:].decode(errors="replace").strip())
     except ValueError:
         return data[:start] if start else data
+    except RecursionError:
+        pass  # Not a line of ours; parsing names it.
     return data
 
 
 def _parse(path: Path, data: bytes) -> Run:
     run = Run(path)
-    encoding = json.detect_encoding(data)
-    if not encoding.startswith("utf-8"):  # As PowerShell's redirection writes.
-        data = data.decode(encoding, errors="replace").encode()
-    for number, line in enumerate(data.splitlines(), start=1):
-        where = f"{path}, line {number}"
+    for where, line in lines.objects(path, data):
         try:
-            if text := line.decode("utf-8-sig").strip():
-                _add_line(run, json.loads(text))
-        except UnicodeDecodeError:
-            raise BenchError(f"{where}: not UTF-8 text") from None
-        except json.JSONDecodeError as error:
-            raise BenchError(
-                f"{where}: damaged JSON at column {error.colno} ({error.msg}). Each line must "
-                "hold one JSON object. Repair or delete this one; the others are kept."
-            ) from None
+            _add_line(run, line)
         except ValueError as error:
             raise BenchError(f"{where}: {explain(error)}") from None
     return run
 
 
-def _add_line(run: Run, line: object) -> None:
-    if not isinstance(line, dict):
-        raise ValueError("each line must hold one JSON object")
+def _add_line(run: Run, line: dict[str, Any]) -> None:
     if "version" in line and "id" not in line:
-        if line["version"] not in (VERSION, str(VERSION)):
-            raise ValueError(f"results version {line['version']!r}; this release reads {VERSION}")
+        if not any(line["version"] in (known, str(known)) for known in range(1, VERSION + 1)):
+            raise ValueError(
+                f"results version {line['version']!r}; this release reads 1 to {VERSION}"
+            )
         if run.header or run.records:
             raise ValueError("a header belongs on the first line; are two runs joined here?")
         run.header = Header.model_validate(line)

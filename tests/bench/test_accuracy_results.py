@@ -59,7 +59,8 @@ def test_a_file_saved_on_windows_opens(tmp_path, encoding):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda b: b.replace(b'"version": 1', b'"version": 2'), "line 1: results version 2"),
+        (lambda b: b.replace(b'"version": 1', b'"version": 3'), "line 1: results version 3"),
+        (lambda b: b + b"[" * 100_000, "a.jsonl, line 6: the JSON is nested too deeply"),
         (lambda b: b.replace(b'"mmmu"', b'"gsm8k"'), "responses to gsm8k, not mmmu"),
         (lambda b: b[:-20], "line 5: damaged JSON"),
         (lambda b: b.replace(b"Half", b"\xbd"), "line 3: not UTF-8"),
@@ -102,10 +103,38 @@ def test_compare_lists_changed_answers_and_leaves_out_failures(tmp_path):
     ]
     assert "left out, failed or missing in either run: 2" in result.out
     assert "identical responses: 1/5" in result.out
-    assert (result.code, result.last) == (
-        0,
-        "no significant difference (exact McNemar test, p = 1)",
-    )
+    assert result.code == 1
+    assert "1 of B's 6 requests failed; B lacks 1 of the 7 questions" in result.last
+
+
+GOOD = ["A"] * 450 + ["B"] * 450
+NOISE = ["qwrt"] * 890 + ["A"] * 10
+
+
+@pytest.mark.parametrize(
+    ("a", "b", "reason"),
+    [
+        (GOOD, GOOD[:10] + [None] * 890, "890 of B's 900 requests failed"),
+        (GOOD, GOOD[:700], "B lacks 200 of the 900 questions"),
+        (GOOD[:10], GOOD, "A lacks 890 of the 900 questions"),
+        (["A", None], ["A", None], "1 of A's 2 requests failed; 1 of B's 2 requests failed"),
+        (NOISE, NOISE, "890 of A's 900 responses are unparsed"),
+        ("AAAAA", "BBBBB", "A has only 5 right"),
+    ],
+)
+def test_a_check_with_too_little_to_judge_fails_and_says_why(tmp_path, a, b, reason):
+    files = recorded(tmp_path / "a.jsonl", a), recorded(tmp_path / "b.jsonl", b)
+    result = accuracy("compare", *files, "--check")
+    assert result.code == 1
+    assert result.last.startswith(f"too little to judge: {reason}")
+    assert "no significant difference" not in result.out
+
+
+def test_a_check_passes_a_complete_run_with_a_small_loss(tmp_path):
+    a, b = recorded(tmp_path / "a.jsonl", GOOD), recorded(tmp_path / "b.jsonl", ["?", *GOOD[1:]])
+    result = accuracy("compare", a, b, "--check")
+    assert result.code == 0
+    assert result.last == "no significant difference (exact McNemar test, p = 1)"
 
 
 def test_compare_finds_a_significant_loss(tmp_path):

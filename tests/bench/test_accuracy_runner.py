@@ -14,6 +14,8 @@ from bench.accuracy import client, runner
 from tests.bench import accuracy_data as data
 from tests.bench.accuracy_stubs import HANG_UP, Chat, accuracy, completion, saved, serve
 
+VERSION_1 = "accuracy_results_v1.jsonl"
+
 
 def solve(prompt):
     return completion(f"Answer: {number(prompt) * 1000}")
@@ -196,6 +198,7 @@ def test_a_torn_last_line_costs_at_most_its_own_response(chat, cut, asked):
         ),
         (lambda chat: edit(chat, b'sha256": "', b'sha256": "0'), "a different prompt"),
         (lambda chat: edit(chat, b'"id"', b"\0\0"), "line 2: damaged JSON"),
+        (lambda chat: edit(chat, b"\n", b"\n" + b"[" * 100_000), "line 2: the JSON is nested"),
         (lambda chat: chat.output.write_text("my notes"), "line 1: damaged JSON"),
         (lambda chat: chat.output.write_text(chat.output.read_text(), "utf-16"), "not UTF-8"),
     ],
@@ -208,6 +211,52 @@ def test_a_file_that_cannot_be_resumed_is_left_as_it_is(chat, change, message):
     assert result.code == 2
     assert message in result.err
     assert chat.output.read_bytes() == before
+
+
+def sglang(version="0.5.23", flags="--tp 2 --port 1 --api-key hunter2", ours="0.2.0", moe=False):
+    mm_resident = {"version": ours, "switches": {"SGLANG_MM_RESIDENT_MOE": moe}}
+    return {"version": version, "launch_command": flags, "mm_resident": mm_resident}
+
+
+@pytest.mark.parametrize(
+    ("info", "message"),
+    [
+        (sglang(version="1.0.1"), "(SGLang was '0.5.23', now '1.0.1')"),
+        (sglang(ours="0.3.0"), "(sglang-mm-resident was '0.2.0', now '0.3.0')"),
+        (sglang(moe=True), "(SGLANG_MM_RESIDENT_MOE was False, now True)"),
+        (sglang(flags="--tp 4"), "(--tp was '2', now '4')"),
+        (sglang(flags="--enable-lora --tp 2"), "(--enable-lora was absent, now 'on')"),
+    ],
+)
+@pytest.mark.parametrize("saved_before", [2, 4])
+def test_another_server_cannot_add_to_a_file_or_reuse_its_score(chat, info, message, saved_before):
+    chat.server_info = sglang()
+    chat.run("--limit", saved_before)
+    before, chat.server_info = chat.output.read_bytes(), info
+    result = chat.run()
+    assert (result.code, result.out, chat.output.read_bytes()) == (2, "", before)
+    assert message in result.err
+
+
+def test_the_same_server_resumes_on_another_port_and_no_secret_is_saved(chat):
+    loader = '--model-loader-extra-config {"secret": "hunter2"}'
+    chat.server_info = sglang(flags=f"--tp 2 --port 1 --api-key hunter2 {loader}")
+    chat.run("--limit", 2)
+    chat.server_info = sglang(flags=f"{loader} --port 2 --tp=2 --log-level debug")
+    assert (chat.run().last, len(chat.bodies)) == ("correct: 4/4", 4)
+    assert "hunter2" not in chat.output.read_text()
+
+
+def test_version_1_resumes_with_a_warning(chat):
+    chat.server_info = sglang()
+    chat.run("--limit", 2)
+    header = json.loads(Path(__file__).with_name(VERSION_1).read_text().partition("\n")[0])
+    old = json.dumps(header | {"task": "gsm8k"}) + "\n" + chat.output.read_text().partition("\n")[2]
+    chat.output.write_text(old)
+    result = chat.run()
+    assert (result.last, len(chat.bodies)) == ("correct: 4/4", 4)
+    assert "does not record its server" in result.err
+    assert chat.output.read_text().startswith(old)
 
 
 def edit(chat, old, new):

@@ -26,17 +26,16 @@ class Image:
     media_type: str
 
     @classmethod
-    def from_cell(cls, cell: object, column: str) -> "Image":
+    def from_cell(cls, data: bytes | None, column: str) -> "Image":
         import PIL.Image
 
-        data = cell.get("bytes") if isinstance(cell, dict) else cell
-        if not isinstance(data, bytes):
-            raise ValueError(f"{column} holds no image bytes")
+        if data is None:
+            raise ValueError(f"{column} is empty")
         try:
             with PIL.Image.open(io.BytesIO(data)) as image:
                 # A camera's multi-picture file is a JPEG under a name that servers do not know.
                 kind = "JPEG" if image.format == "MPO" else str(image.format)
-        except OSError:
+        except (OSError, PIL.Image.DecompressionBombError):
             raise ValueError(f"{column} is not a readable image") from None
         return cls(data, f"image/{kind.lower()}")
 
@@ -82,12 +81,12 @@ class Task:
     numbers_match: Callable[[float, float], bool]  # (answer, key)
     phrases_match: Callable[[str, str], bool]
 
-    def load(self, folder: Path | None, limit: int | None) -> list[Question]:
+    def load(self, path: Path | None, limit: int | None) -> list[Question]:
         """The subjects take turns, so that any first N questions cover them evenly."""
         questions: dict[str, Question] = {}
-        turn: dict[str, int] = {}
+        turn: dict[str, tuple[int, int]] = {}
         counts: Counter[str | None] = Counter()
-        for index, (where, row) in enumerate(self.source.rows(folder)):
+        for index, (where, row) in enumerate(self.source.rows(path)):
             try:
                 question = self.question(row, index)
                 if question.id in questions:
@@ -95,13 +94,16 @@ class Task:
             except (ValueError, TypeError) as error:
                 raise BenchError(f"{where}: {explain(error)}") from None
             questions[question.id] = question
-            turn[question.id] = counts[question.record.subject]
-            counts[question.record.subject] += 1
+            subject = question.record.subject
+            turn[question.id] = counts[subject], self.subjects.index(subject) if subject else 0
+            counts[subject] += 1
         return sorted(questions.values(), key=lambda question: turn[question.id])[:limit]
 
 
 def text_of(row: dict[str, Any], column: str) -> str:
     value = row[column]
+    if type(value) in (int, float) and value == value:  # JSON writers unquote numbers; NaN is none.
+        return str(value)
     if not isinstance(value, str) or not value.strip():
         raise ValueError(f"{column} must be text, not {value!r}")
     return value.strip()

@@ -8,14 +8,15 @@ from .base import INSTRUCTION, Image, Question, Task, text_of
 from .source import Source
 
 _AUTHORS = ("human", "machine")  # Who wrote the question, in the order of the class labels.
+_LABELS = {"0": 0, "human": 0, "human_test": 0, "1": 1, "machine": 1, "augmented_test": 1}
 
 
 def _question(row: dict[str, Any], index: int) -> Question:
-    if row["human_or_machine"] not in (0, 1):
-        raise ValueError(f"human_or_machine must be 0 or 1, not {row['human_or_machine']!r}")
+    if (author := str(row["human_or_machine"])) not in _LABELS:
+        raise ValueError(f"human_or_machine must be one of {', '.join(_LABELS)}, not {author!r}")
     record = Record(
         id=f"test_{index}",
-        subject=_AUTHORS[row["human_or_machine"]],
+        subject=_AUTHORS[_LABELS[author]],
         question_type="open",
         answer=row["label"],
     )
@@ -38,6 +39,8 @@ TASK = Task(
         folders=("data",),
         split="test",
         columns=("image", "query", "label", "human_or_machine"),
+        images=("image",),
+        aliases={"question": "query", "answer": "label", "type": "human_or_machine"},  # lmms-lab's
     ),
     question=_question,
     numbers_match=_within_five_percent,

@@ -33,7 +33,7 @@ def subject_of(id_: str) -> str:
 
 
 def _question(row: dict[str, Any], index: int) -> Question:
-    id_, answer = text_of(row, "id"), text_of(row, "answer")
+    id_, answer = text_of(row, "id"), row["answer"]
     lines = [text_of(row, "question")]
     options = None
     if row["question_type"] == "multiple-choice":
@@ -48,7 +48,7 @@ def _question(row: dict[str, Any], index: int) -> Question:
         id=id_,
         subject=subject_of(id_),
         question_type=row["question_type"],
-        answer=_accepted(answer),
+        answer=answer if isinstance(answer, list) else _accepted(text_of(row, "answer")),
         index2ans=options,
     )
     return Question(record, _with_images("\n".join(lines), row))
@@ -110,7 +110,8 @@ TASK = Task(
         repo="MMMU/MMMU",
         folders=SUBJECTS,
         split="validation",
-        columns=("id", "question", "options", "answer", "question_type", *_IMAGE_COLUMNS),
+        columns=("id", "question", "options", "answer", "question_type", "image_1"),
+        images=_IMAGE_COLUMNS,
     ),
     question=_question,
     numbers_match=_numbers_match,

@@ -1,11 +1,14 @@
-"""Reads one split of a data set's parquet files, from the hub or from a local copy."""
+"""Finds one split of a data set, on the hub or in a local copy, and yields its rows."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
 from ...errors import BenchError
+from . import files
 
 
 @dataclass(frozen=True)
@@ -14,23 +17,68 @@ class Source:
     folders: tuple[str, ...]
     split: str
     columns: tuple[str, ...]
+    images: tuple[str, ...] = ()  # These columns are yielded as bytes, or as None if empty.
+    aliases: Mapping[str, str] = field(default_factory=dict)  # Another copy's name -> ours.
 
     def rows(self, root: Path | None) -> Iterator[tuple[str, dict[str, Any]]]:
         """Yields each row, after a description of its place for error messages."""
-        root = root or self._download()
-        if not root.is_dir():
-            raise BenchError(f"{root} is not a folder; it should be a copy of {self.repo}")
-        files = {folder: sorted(root.glob(self._pattern(folder))) for folder in self.folders}
-        if missing := [folder for folder, paths in files.items() if not paths]:
+        for path in self._find(root.expanduser() if root else self._download()):
+            rows = [(where, self._renamed(row)) for where, row in files.read(path)]
+            present = dict.fromkeys(column for _, row in rows for column in row)
+            if missing := [column for column in self.columns if column not in present]:
+                raise BenchError(
+                    f"{path} lacks the columns {missing} of {self.repo}; it has {list(present)}"
+                )
+            for where, row in rows:
+                images = {name: _image(row.get(name), path, where, name) for name in self.images}
+                yield where, dict.fromkeys(self.columns) | row | images
+
+    def _renamed(self, row: dict[str, Any]) -> dict[str, Any]:
+        return {ours: row[name] for name, ours in self.aliases.items() if name in row} | row
+
+    def _find(self, root: Path) -> list[Path]:
+        if not root.exists():
+            raise BenchError(f"{root} does not exist; it should be a copy of {self.repo}")
+        if root.is_file() or files.is_saved_dataset(root):
+            return [root]
+        root = self._snapshot(root)
+        found = self._of_split(root)
+        # Other folders, such as GSM8K's socratic/, ask the same questions again.
+        ours = [path for path in found if set(self.folders) & set(path.relative_to(root).parts)]
+        present = {part for path in ours for part in path.relative_to(root).parts}
+        missing = [folder for folder in self.folders if folder not in present]
+        # One subject alone is a choice, but several of them look like a download that broke off.
+        if not found or 0 < len(missing) < len(self.folders) - 1:
+            what = f" of {', '.join(missing)}" if found else ""
             raise BenchError(
-                f"{root} lacks the {self.split} split of {', '.join(missing)}: "
-                f"a copy of {self.repo} has files like {self._pattern(missing[0])}"
+                f"{root} lacks the {self.split} split{what}: a copy of {self.repo} has files "
+                f"like {self._pattern(missing[0])}. Give all of it, one of its folders or one file."
             )
-        for paths in files.values():
-            _check_shards(paths)
-            for path in paths:
-                for number, row in enumerate(self._read(path), start=1):
-                    yield f"{path}, row {number}", row
+        _check_shards(ours or found)
+        if len(self.folders) == 1:
+            _check_one_folder(ours or found)
+        return ours or found
+
+    def _snapshot(self, root: Path) -> Path:
+        """The current revision, if this is the hub's cache or one data set's folder in it."""
+        if (cached := root / f"datasets--{self.repo.replace('/', '--')}").is_dir():
+            root = cached
+        if (root / "snapshots").is_dir() and (main := root / "refs" / "main").is_file():
+            return root / "snapshots" / main.read_text().strip()
+        return root
+
+    def _of_split(self, root: Path) -> list[Path]:
+        """The data whose name or folder names the split, in the first format that has any."""
+        saved = [state.parent for state in root.rglob("state.json")]
+        suffixes = (".parquet", ".arrow", ".jsonl")
+        for paths in (saved, *(root.rglob(f"*{suffix}") for suffix in suffixes)):
+            if named := [path for path in paths if self._is_of_split(path)]:
+                return sorted(named)
+        # Subjects that were saved one by one are named for the subject alone.
+        return sorted(path for path in saved if path.name in self.folders)
+
+    def _is_of_split(self, path: Path) -> bool:
+        return self.split in re.split(r"[\W_]", path.name) or path.parent.name == self.split
 
     def _pattern(self, folder: str) -> str:
         return f"{folder}/{self.split}-*.parquet"
@@ -48,29 +96,27 @@ class Source:
                 "Give a local copy with --dataset-path."
             ) from error
 
-    def _read(self, path: Path) -> list[dict[str, Any]]:
-        import pyarrow
-        import pyarrow.parquet
 
-        try:
-            table = pyarrow.parquet.ParquetFile(path).read()
-        except (pyarrow.ArrowException, OSError) as error:
-            with path.open("rb") as file:
-                is_pointer = file.read(100).startswith(b"version https://git-lfs")
-            cause = "it is a Git LFS pointer; run `git lfs pull`" if is_pointer else error
-            raise BenchError(f"cannot read {path} as parquet: {cause}") from error
-        if missing := [column for column in self.columns if column not in table.column_names]:
-            raise BenchError(f"{path} lacks the columns {missing} of {self.repo}")
-        if not table.num_rows:
-            raise BenchError(f"{path} has no rows")
-        rows: list[dict[str, Any]] = table.to_pylist()
-        return rows
+def _image(cell: object, path: Path, where: str, column: str) -> bytes | None:
+    if cell is None or cell == "":
+        return None
+    if data := files.image_bytes(cell, path.parent):
+        return data
+    raise BenchError(f"{where}: {column} holds no image bytes, and names no file: {cell!r:.80}")
+
+
+def _check_one_folder(paths: list[Path]) -> None:
+    """Questions that are known by their row number would be asked twice without a word."""
+    if paths[0].parent != paths[-1].parent:
+        raise BenchError(f"both {paths[0]} and {paths[-1]} hold the split; give one of them")
 
 
 def _check_shards(paths: list[Path]) -> None:
-    """The hub names shards SPLIT-00000-of-00002, so a partial download shows."""
-    count = paths[0].stem.partition("-of-")[2].partition("-")[0]
-    if count.isdecimal() and int(count) != len(paths):
-        raise BenchError(
-            f"{paths[0].parent} has {len(paths)} shards; {paths[0].name} expects {int(count)}"
-        )
+    """Shards are named SPLIT-00000-of-00002, so a partial download shows."""
+    for folder, group in groupby(paths, key=lambda path: path.parent):
+        shards = list(group)
+        count = shards[0].stem.partition("-of-")[2].partition("-")[0]
+        if count.isdecimal() and int(count) != len(shards):
+            raise BenchError(
+                f"{folder} has {len(shards)} shards; {shards[0].name} expects {int(count)}"
+            )
