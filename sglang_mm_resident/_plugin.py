@@ -17,9 +17,9 @@ CPU_PLATFORM = "mm_resident_cpu"
 def register() -> None:
     if not _switches.PLUGIN.on:
         return
-    from sglang_mm_resident._srt import front
+    from sglang_mm_resident._srt.front import launch
 
-    seams = front.seams()
+    seams = launch.seams()
     # The launcher and the detokenizer run no model, and need not import one.
     if "sglang.srt.managers.scheduler" in sys.modules:
         from sglang_mm_resident._srt import worker
@@ -36,7 +36,7 @@ def cpu_platform() -> str | None:
         return None
     # SGLang's is_cuda() ignores the platform.
     os.environ["CUDA_VISIBLE_DEVICES"] = os.environ["HIP_VISIBLE_DEVICES"] = ""
-    return "sglang_mm_resident._srt.cpu_platform:TorchCpuPlatform"
+    return "sglang_mm_resident._srt.front.cpu_platform:TorchCpuPlatform"
 
 
 def choose_platform(argv: Sequence[str]) -> None:

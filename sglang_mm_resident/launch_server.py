@@ -45,12 +45,13 @@ def _serve(argv: list[str]) -> None:
         from sglang.srt.server_args import prepare_server_args
         from sglang.srt.utils import kill_process_tree
 
-        from sglang_mm_resident._srt import front, seams
+        from sglang_mm_resident._srt import seams
+        from sglang_mm_resident._srt.front import launch
     except ImportError as error:
         raise not_installed(str(error)) from error
 
     load_plugins()
-    seams.require(front.seams())
+    seams.require(launch.seams())
     server_args = prepare_server_args(argv)
     try:
         run_server(server_args)

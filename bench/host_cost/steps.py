@@ -12,9 +12,9 @@ from sglang.srt.model_executor.forward_batch_info import ForwardMode
 from sglang.srt.sampling.sampling_params import SamplingParams
 from sglang.srt.speculative.dflash_info import DFlashVerifyInput
 
-from sglang_mm_resident._srt.admission import RequestPool
 from sglang_mm_resident._srt.compat import MultimodalInputs
-from sglang_mm_resident._srt.forward_batch import ResidentForwardBatch
+from sglang_mm_resident._srt.positions.admission import RequestPool
+from sglang_mm_resident._srt.positions.forward_batch import ResidentForwardBatch
 
 KINDS = ("decode", "speculative", "prefill", "text prefill", "mixed")
 PROMPT_TOKENS = 1227  # a 720p image and 31 text tokens

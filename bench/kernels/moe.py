@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 import torch
 
-from sglang_mm_resident.kernels._silu_fp8_launch import TABLE_NAME, Settings, table_key
+from sglang_mm_resident.kernels._silu_fp8.launch import TABLE_NAME, Settings, table_key
 
 from ..targets import Target
 from . import aot, timing

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from sglang_mm_resident.kernels._silu_fp8_launch import Chip, Settings, launch
-from sglang_mm_resident.kernels._silu_fp8_spec import SMALLEST_PEAK, Spec, empty_outputs
+from sglang_mm_resident.kernels._silu_fp8.launch import Chip, Settings, launch
+from sglang_mm_resident.kernels._silu_fp8.spec import SMALLEST_PEAK, Spec, empty_outputs
 
 from .mrope_contenders import vllm_mrope
 from .timing import Call

@@ -8,7 +8,8 @@ from importlib.metadata import version
 
 import torch
 
-from sglang_mm_resident.kernels import _mrope, _mrope_triton
+from sglang_mm_resident.kernels._mrope import launch as mrope_launch
+from sglang_mm_resident.kernels._mrope import op as mrope_op
 
 from ..targets import Target
 from . import aot, timing
@@ -136,14 +137,14 @@ def tune(
     for shape in (split for whole in shapes for split in _tensor_parallel_splits(whole)):
         sizes = [Inputs(shape, tokens, device).our_keywords().values() for tokens in TOKENS]
         for variant in zip(*sizes, strict=True):
-            calls = [_mrope.checked_call(**keywords) for keywords in variant]
+            calls = [mrope_op.checked_call(**keywords) for keywords in variant]
             costs = {
                 settings: math.prod(
-                    cost(functools.partial(_mrope_triton.rotate, *call, settings)) for call in calls
+                    cost(functools.partial(mrope_launch.rotate, *call, settings)) for call in calls
                 )
-                for settings in map(_mrope_triton.Settings, _mrope_triton.WARP_CHOICES)
+                for settings in map(mrope_launch.Settings, mrope_launch.WARP_CHOICES)
             }
-            key = _mrope_triton.table_key(calls[0][1])
+            key = mrope_launch.table_key(calls[0][1])
             table[key] = dataclasses.asdict(min(costs, key=costs.__getitem__))
     return {"mrope": table}
 

@@ -1,1 +1,1 @@
-"""The code that meets SGLang: subclasses, hooks and their start-up checks."""
+"""The code that meets SGLang: one folder a feature, beside the modules that features share."""

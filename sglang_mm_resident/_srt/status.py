@@ -1,14 +1,73 @@
-"""What a worker reports under `mm_resident` in /server_info.
+"""What a process reports under `mm_resident` in /server_info, and how a feature declares it.
 
 Counts are summed over data-parallel ranks; facts are the same on every rank. A dotted name
 nests: "moe.stock_calls" is reported as {"moe": {"stock_calls": ...}}.
 """
 
+import functools
+import logging
 from collections import defaultdict
 from typing import Any
 
+logger = logging.getLogger(__name__)
+
 counts: defaultdict[str, int] = defaultdict(int)
 facts: dict[str, str | bool] = {}
+declared: dict[str, "Series"] = {}
+
+
+class Series:
+    def __init__(self, name: str, meaning: str) -> None:
+        self.name, self.meaning = name, meaning
+        declared[name] = self
+
+
+class Counter(Series):
+    """It is reported from its first `add`, so a feature adds 0 at start-up."""
+
+    def add(self, amount: int = 1) -> None:
+        counts[self.name] += amount
+
+
+class Level(Series):
+    """A number that also falls, such as the bytes in a cache."""
+
+    def set(self, value: int) -> None:
+        counts[self.name] = value
+
+
+class Labelled(Series):
+    """One counter for each label, under a common name."""
+
+    def add(self, label: str) -> None:
+        counts[f"{self.name}.{label}"] += 1
+
+
+class Reasons(Labelled):
+    """Why `work` was left to stock. Each reason is counted, and logged the first time."""
+
+    def __init__(self, feature: str, work: str, **explanations: str) -> None:
+        super().__init__(f"{feature}.stock_reasons", f"Times that {work} was left to stock code")
+        self._work, self._explanations = work, explanations
+
+    def add(self, label: str) -> None:
+        super().add(label)
+        log_once(f"{self._work} runs on stock code: {self._explanations[label]}", logging.WARNING)
+
+
+def decide(feature: str, reason: str | None, *, log: bool = True) -> bool:
+    """Report a feature as on, or as off for `reason`. Returns whether it is on."""
+    facts[f"{feature}.enabled"] = reason is None
+    if reason:
+        facts[f"{feature}.reason"] = reason
+        if log:
+            logger.info("mm_resident: %s is left to stock code: %s", feature, reason)
+    return reason is None
+
+
+@functools.cache
+def log_once(message: str, level: int = logging.INFO) -> None:
+    logger.log(level, "mm_resident: %s", message)
 
 
 def snapshot(deltas_uploaded: int) -> dict[str, Any]:

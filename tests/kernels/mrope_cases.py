@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from sglang_mm_resident.kernels import apply_mrope
-from sglang_mm_resident.kernels._mrope import apply_mrope_twin
+from sglang_mm_resident.kernels._mrope.op import apply_mrope_twin
 from tests.kernels.guards import Guards
 
 CACHE_ROWS = 64

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sglang_mm_resident.kernels import apply_mrope
-from sglang_mm_resident.kernels._mrope import apply_mrope_twin
+from sglang_mm_resident.kernels._mrope.op import apply_mrope_twin
 from tests.kernels.guards import fenced
 from tests.kernels.mrope_cases import (
     CACHE_ROWS,

@@ -6,7 +6,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from bench.kernels import aot
 from sglang_mm_resident.kernels import _backend, apply_mrope
-from sglang_mm_resident.kernels._mrope import apply_mrope_twin, checked_call
+from sglang_mm_resident.kernels._mrope.op import apply_mrope_twin, checked_call
 from tests.kernels.mrope_cases import CASES, kernel_and_twin, make_call, run_and_judge
 
 CASE = CASES["head-64"]
@@ -65,7 +65,7 @@ def test_everything_is_one_launch(tokens, launches, device):
 
 def test_a_device_without_triton_gets_the_twin(monkeypatch):
     monkeypatch.setattr(_backend, "INTERPRETING", False)
-    monkeypatch.setattr("sglang_mm_resident.kernels._mrope_triton.mrope_kernel", None)
+    monkeypatch.setattr("sglang_mm_resident.kernels._mrope.launch.mrope_kernel", None)
     call, _ = make_call(CASE, torch.device("cpu"), torch.bfloat16, **FUSED)
     call["q_norm_weight"] = torch.nn.Parameter(call["q_norm_weight"])
     run_and_judge(apply_mrope, CASE, call)
@@ -79,7 +79,7 @@ def test_the_twin_reads_no_value_on_the_host():
 
 
 def test_the_twin_is_right_across_its_blocks(monkeypatch):
-    monkeypatch.setattr("sglang_mm_resident.kernels._mrope_torch._CPU_BLOCK", 3000)
+    monkeypatch.setattr("sglang_mm_resident.kernels._mrope.twin._CPU_BLOCK", 3000)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
     call, _ = make_call(CASE, torch.device("cpu"), torch.bfloat16, tokens=8, **FUSED)
     run_and_judge(apply_mrope_twin, CASE, call)

@@ -6,12 +6,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from bench.kernels.aot import TARGETS, capture, without_interpreter
-from sglang_mm_resident._pool import DeltaPool
-from sglang_mm_resident.kernels import _positions, decode_positions
+from sglang_mm_resident._state.deltas import DeltaPool
+from sglang_mm_resident.kernels import decode_positions
+from sglang_mm_resident.kernels._positions import launch, op, twin
 
 DELTAS = [0, -2, -240, 7, 0, 2**33]
-DTYPES = list(itertools.product(_positions.INDEX_DTYPES, repeat=2))
-both = pytest.mark.parametrize("backend", ["triton", "torch"])
+DTYPES = list(itertools.product(op.INDEX_DTYPES, repeat=2))
+BACKENDS = {"triton": launch, "torch": twin}
+both = pytest.mark.parametrize("backend", BACKENDS)
 rows = st.lists(st.tuples(st.integers(0, 5), st.integers(0, 300)), min_size=1, max_size=9)
 
 
@@ -24,7 +26,7 @@ def on(device, values, dtype=torch.int64):
 @pytest.mark.parametrize("size", [0, 1, 513, 1024])
 def test_decode(device, backend, size, length_type, slot_type):
     lengths, slots = [300 + 3 * i for i in range(size)], [i % 6 for i in range(size)]
-    got = getattr(_positions, f"decode_{backend}")(
+    got = BACKENDS[backend].decode(
         on(device, lengths, length_type), on(device, slots, slot_type), on(device, DELTAS)
     )
     assert got.tolist() == [[n - 1 + DELTAS[s] for n, s in zip(lengths, slots, strict=True)]] * 3
@@ -33,7 +35,7 @@ def test_decode(device, backend, size, length_type, slot_type):
 
 @both
 def test_decode_into_a_wider_buffer_from_strided_inputs(device, backend, monkeypatch):
-    monkeypatch.setattr(_positions, "uses_triton", lambda _: backend == "triton")
+    monkeypatch.setattr(op, "uses_triton", lambda _: backend == "triton")
     buffer = torch.full((3, 8), -9, device=device)
     lengths, slots = on(device, [21, 5, 300, 5, 0])[::2], on(device, [1, 3, 2, 3, 0])[::2]
     out = buffer[:, 1:4]
@@ -43,7 +45,7 @@ def test_decode_into_a_wider_buffer_from_strided_inputs(device, backend, monkeyp
 
 def test_kernel_reads_nothing_outside_the_pool(device):
     deltas = on(device, [99, 0, -2, 99])[1:3]
-    got = _positions.decode_triton(on(device, [5, 5, 5]), on(device, [-1, 1, 2]), deltas)
+    got = launch.decode(on(device, [5, 5, 5]), on(device, [-1, 1, 2]), deltas)
     assert got[0].tolist() == [4, 2, 4]
 
 
@@ -62,7 +64,7 @@ def test_ragged_and_uniform(device, backend, rows, padding, width):
         ("uniform", [DELTAS[s] for s, _ in rows for _ in range(width)], ()),
     ):
         indices = [7 * i % 1000 for i in range(len(offsets))]
-        got = getattr(_positions, f"{kind}_{backend}")(on(device, indices), slots, deltas, *layout)
+        got = getattr(BACKENDS[backend], kind)(on(device, indices), slots, deltas, *layout)
         assert got.tolist() == [[i + d for i, d in zip(indices, offsets, strict=True)]] * 3
 
 
@@ -102,15 +104,15 @@ def _compile_everywhere():
         ints = torch.ones(4 * size + skip, dtype=torch.int64)[skip:]
         slots, deltas = ints[:size], ints[: size + 1]
         decode_positions(slots, slots, deltas)
-        _positions.uniform_triton(ints, slots, deltas)
-        _positions.ragged_triton(ints, slots, deltas, slots.int(), slots.int())
+        launch.uniform(ints, slots, deltas)
+        launch.ragged(ints, slots, deltas, slots.int(), slots.int())
 
     shapes = itertools.product((1, 2, 16, 17, 1024), (0, 1))
     launches = capture(lambda: [serve(*shape) for shape in shapes])
-    variants = {launch.variant("sm_90"): launch for launch in launches}
+    variants = {call.variant("sm_90"): call for call in launches}
     return [
-        {target: len(launch.compile(target).kernel) for target in TARGETS}
-        for launch in variants.values()
+        {target: len(call.compile(target).kernel) for target in TARGETS}
+        for call in variants.values()
     ]
 
 

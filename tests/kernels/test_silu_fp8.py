@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sglang_mm_resident.kernels import _backend, silu_mul_fp8_quant
-from sglang_mm_resident.kernels._silu_fp8_spec import SCALE_FORMATS, Spec, empty_outputs
+from sglang_mm_resident.kernels._silu_fp8.spec import SCALE_FORMATS, Spec, empty_outputs
 from tests.kernels import silu_formula as f
 from tests.kernels.guards import Guards, fenced
 

@@ -15,14 +15,14 @@ from bench.kernels.moe_contenders import H100, OURS, SGLANG, Inputs, Shape
 from bench.kernels.moe_counts import Schedule
 from bench.kernels.report import Report
 from sglang_mm_resident.kernels import _backend, _tuning, silu_mul_fp8_quant
-from sglang_mm_resident.kernels._silu_fp8_launch import (
+from sglang_mm_resident.kernels._silu_fp8.launch import (
     TABLE_NAME,
     Chip,
     Settings,
     launch,
     table_key,
 )
-from sglang_mm_resident.kernels._silu_fp8_spec import Spec, empty_outputs
+from sglang_mm_resident.kernels._silu_fp8.spec import Spec, empty_outputs
 from tests.kernels import silu_formula as f
 
 SMALL = Shape("small", experts=4, capacity=130, hidden=256)

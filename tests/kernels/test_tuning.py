@@ -4,7 +4,8 @@ import pytest
 import torch
 
 from bench.kernels import aot
-from sglang_mm_resident.kernels import _mrope_triton, _tuning, apply_mrope
+from sglang_mm_resident.kernels import _tuning, apply_mrope
+from sglang_mm_resident.kernels._mrope import launch as mrope_launch
 from tests.kernels.mrope_cases import CASES, make_call, run_and_judge
 
 CASE = CASES["qwen3-vl"]
@@ -20,9 +21,9 @@ VERSION_1 = """{
 def table(tmp_path, monkeypatch):
     path = tmp_path / "tuning.json"
     monkeypatch.setenv(_tuning.VARIABLE, str(path))
-    _mrope_triton._plan.cache_clear()
+    mrope_launch._plan.cache_clear()
     yield path
-    _mrope_triton._plan.cache_clear()
+    mrope_launch._plan.cache_clear()
 
 
 def fused_call(device):
@@ -41,7 +42,7 @@ def test_a_table_sets_its_own_shapes_and_no_others(table, encoding, device):
     assert warps(make_call(CASE, device, torch.bfloat16)[0]) < 8
 
 
-@pytest.mark.parametrize("count", _mrope_triton.WARP_CHOICES)
+@pytest.mark.parametrize("count", mrope_launch.WARP_CHOICES)
 def test_every_setting_is_correct(table, count, device):
     key = "heads=32/8 size=128 rotary=128 neox 16-bit norm kv"
     _tuning.save(str(table), "any", {"mrope": {key: {"warps": count}}})

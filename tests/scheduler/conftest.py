@@ -17,10 +17,10 @@ _plugin.choose_platform(DEVICE_FLAGS)
 @pytest.fixture(scope="session")
 def started(tmp_path_factory):
     from bench.harness import checkpoint
-    from sglang_mm_resident._srt import front
+    from sglang_mm_resident._srt.front import launch
     from tests.scheduler.rig import Rig
 
-    front.require_worker_seams()
+    launch.require_worker_seams()
     return Rig(checkpoint.build(tmp_path_factory.mktemp("model")), DEVICE_FLAGS)
 
 

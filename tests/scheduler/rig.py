@@ -21,8 +21,8 @@ from sglang.srt.sampling.sampling_params import SamplingParams
 from sglang.srt.server_args import PortArgs, prepare_server_args
 
 from sglang_mm_resident._srt import status
-from sglang_mm_resident._srt.admission import RequestPool
 from sglang_mm_resident._srt.compat import MultimodalInputs
+from sglang_mm_resident._srt.positions.admission import RequestPool, pool_of
 from tests.scheduler import formula
 
 CHUNK = 32
@@ -59,7 +59,7 @@ class Rig:
 
     @property
     def pool(self):
-        return self.table.mm_resident_pool
+        return pool_of(self.table)
 
     def clear(self):
         self.scheduler.abort_request(AbortReq(abort_all=True))
@@ -70,7 +70,7 @@ class Rig:
     def reset(self, backend):
         self.clear()
         status.counts.clear()
-        with mock.patch("sglang_mm_resident._pool.backend_name", return_value=backend):
+        with mock.patch("sglang_mm_resident._state.deltas.backend_name", return_value=backend):
             RequestPool(self.table)
 
     def request(self, *parts, new_tokens=4, tokens=None):

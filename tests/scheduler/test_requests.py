@@ -1,5 +1,6 @@
 """Single requests whose right positions are known by hand."""
 
+import copy
 import logging
 
 import pytest
@@ -9,7 +10,8 @@ from sglang.srt.layers.rotary_embedding import MRotaryEmbedding
 from sglang.srt.managers.schedule_batch import ScheduleBatch
 from sglang.srt.runtime_context import get_context
 
-from sglang_mm_resident._srt import admission, positions, status
+from sglang_mm_resident._srt import positions, status
+from sglang_mm_resident._srt.positions import admission
 from tests.scheduler.formula import Grid
 
 SMALL_IMAGE = (4, Grid(1, 2, 2), 12)
@@ -35,6 +37,15 @@ def test_text_request_overwrites_the_delta_of_its_slot(rig):
     rig.drain()
     assert rig.forwards[-1].req_pool_indices.item() == slot
     assert rig.pool.deltas[slot] == 0
+
+
+def test_a_batch_that_lists_no_media_cannot_zero_a_live_delta(rig):
+    rig.admit(*SMALL_IMAGE, new_tokens=3)
+    prefill = copy.copy(rig.step())
+    prefill.multimodal_inputs, prefill.input_ids = [None], rig.forwards[-1].input_ids
+    rig.init_new(prefill)
+    rig.drain()
+    assert decoded(rig) == [[18] * 3, [19] * 3]
 
 
 def test_delta_crosses_once_however_many_chunks_and_steps(rig):
@@ -84,7 +95,7 @@ def test_pool_covers_the_extra_rows_of_a_decode_node(rig):
 
 def test_precomputed_decode_positions_go_to_stock_and_are_counted(rig, caplog):
     """GLM-Image lays its generated tokens out on a grid."""
-    admission._log_once.cache_clear()
+    status.log_once.cache_clear()
     planned = rig.request(6, Grid(1, 3, 3))
     req = rig.request(6, new_tokens=9)
     req.multimodal_inputs = planned.multimodal_inputs
@@ -135,7 +146,7 @@ def test_media_without_positions_is_served_as_text(rig):
 
 def test_rl_on_policy_target_is_left_to_stock(rig, monkeypatch, caplog):
     batch = rig.decoding(SMALL_IMAGE)
-    monkeypatch.delattr(rig.table, "mm_resident_pool")
+    monkeypatch.delitem(admission._pools, rig.table)
     get_context().override("test", rl_on_policy_target="fsdp")
     try:
         with caplog.at_level(logging.INFO, "sglang_mm_resident"):

@@ -5,14 +5,15 @@ from sglang.srt.managers import mm_utils
 from sglang.srt.model_executor import forward_batch_info, model_runner
 
 from sglang_mm_resident._errors import LaunchError
-from sglang_mm_resident._srt import front, positions, seams, worker
-from sglang_mm_resident.kernels import _positions
+from sglang_mm_resident._srt import positions, seams, worker
+from sglang_mm_resident._srt.front import launch
+from sglang_mm_resident.kernels._positions import launch as kernels
 
 RETRACTION = "extend_mrope_positions_for_retracted_request"
 
 
 def test_every_seam_took_hold(started):
-    assert seams.faults([*front.seams(), *worker.seams()]) == []
+    assert seams.faults([*launch.seams(), *worker.seams()]) == []
     assert type(started.runner) is worker.ResidentModelRunner
 
 
@@ -47,12 +48,12 @@ def test_every_seam_took_hold(started):
 def test_lost_seam_is_named_with_the_supported_versions(started, monkeypatch, damage, message):
     damage(monkeypatch)
     with pytest.raises(LaunchError, match=rf"{message}.*versions: 0\.5\.23, 1\.0\.1"):
-        front.require_worker_seams()
+        launch.require_worker_seams()
 
 
-@pytest.mark.parametrize("kernel", ["decode_triton", "uniform_triton", "ragged_triton"])
+@pytest.mark.parametrize("kernel", ["decode", "uniform", "ragged"])
 def test_wrong_position_kernel_stops_the_launch(started, monkeypatch, kernel):
-    right = getattr(_positions, kernel)
-    monkeypatch.setattr(_positions, kernel, lambda *args: right(*args).roll(1, 1))
+    right = getattr(kernels, kernel)
+    monkeypatch.setattr(kernels, kernel, lambda *args: right(*args).roll(1, 1))
     with pytest.raises(LaunchError, match="SGLANG_MM_RESIDENT=0"):
-        positions.check_kernels(9, started.device)
+        positions.check.check(9, started.device)

@@ -48,7 +48,7 @@ class Calls(TorchFunctionMode):
 
 
 def prepared(rig, kind, size):
-    with mock.patch("sglang_mm_resident._pool.backend_name", return_value=rig.pool.backend):
+    with mock.patch("sglang_mm_resident._state.deltas.backend_name", return_value=rig.pool.backend):
         return steps(kind, size, str(rig.device))[0]
 
 

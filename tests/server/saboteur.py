@@ -11,7 +11,7 @@ def in_worker():
 
 def shift_one_delta():
     if in_worker():
-        from sglang_mm_resident._srt import admission
+        from sglang_mm_resident._srt.positions import admission
 
         right = admission.delta_of
         admission.delta_of = lambda mm: right(mm) + (right(mm) == WRONGED_DELTA)

@@ -20,7 +20,10 @@ from sglang.srt.runtime_context import get_context, get_parallel
 from transformers import Qwen3MoeConfig
 
 from sglang_mm_resident import _switches
-from sglang_mm_resident._srt import attention, rotary, rotary_check, seams, status
+from sglang_mm_resident._srt import seams, status
+from sglang_mm_resident._srt.rotary import check as rotary_check
+from sglang_mm_resident._srt.rotary import fusion as attention
+from sglang_mm_resident._srt.rotary import hooks as rotary
 
 HEAD, Q_HEADS, K_HEADS, HIDDEN, SLOTS = 64, 4, 2, 256, 16
 FAMILIES = ("qwen2", "qwen3", "qwen3-moe")
@@ -49,7 +52,7 @@ def hooked():
 def fresh_worker(monkeypatch):
     monkeypatch.setattr(status, "counts", defaultdict(int))
     monkeypatch.setattr(status, "facts", {})
-    rotary._warn_once.cache_clear()
+    status.log_once.cache_clear()
     with (
         get_context().override_server_args(),
         get_parallel().override(**_ONE_RANK),

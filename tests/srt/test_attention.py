@@ -9,9 +9,9 @@ from sglang.srt.model_executor.forward_batch_info import ForwardMode
 from sglang.srt.model_executor.runner_utils.prefill_graph import prefill_graph_scope
 from sglang.srt.runtime_context import get_exec, get_observability, get_parallel
 
-from sglang_mm_resident._srt import attention_rules
+from sglang_mm_resident._srt.rotary import fusion_rules as attention_rules
 from sglang_mm_resident._switches import FUSE_KV, FUSE_NORM
-from sglang_mm_resident.kernels import _mrope_triton
+from sglang_mm_resident.kernels._mrope import launch as mrope_launch
 from tests.srt.attention_rig import (  # noqa: F401
     FAMILIES,
     HIDDEN,
@@ -53,7 +53,7 @@ def test_half_precision_kv_contents_equal_the_backends_own_write(dtype, device, 
 
 def test_start_up_warms_every_launch_and_leaves_no_trace(device, with_kv, monkeypatch):
     """Triton compiles once for each set of dtypes, alignments and constants."""
-    launched, launch = [], _mrope_triton.rotate
+    launched, launch = [], mrope_launch.rotate
 
     def recording(tensors, geometry, eps):
         layout = [t is not None and (t.dtype, t.data_ptr() % 16) for t in tensors]
@@ -61,7 +61,7 @@ def test_start_up_warms_every_launch_and_leaves_no_trace(device, with_kv, monkey
         launched.append((*layout, tensors.q.stride(0), tensors.k.stride(0), buffer, geometry))
         launch(tensors, geometry, eps)
 
-    monkeypatch.setattr(_mrope_triton, "rotate", recording)
+    monkeypatch.setattr(mrope_launch, "rotate", recording)
     rig = Rig("qwen3", device, torch.bfloat16)
     random_state = torch.get_rng_state()
     rig.prepared(check=True)

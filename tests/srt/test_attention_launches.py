@@ -6,7 +6,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from triton.runtime.jit import KernelInterface
 
 from sglang_mm_resident._switches import FUSE_KV
-from sglang_mm_resident.kernels import _mrope
+from sglang_mm_resident.kernels._mrope import op as mrope_op
 from tests.srt.attention_rig import FAMILIES, Rig, fresh_worker, hooked  # noqa: F401
 
 OURS, STOCK_ROTARY = "mrope_kernel", "_triton_mrope_forward_fused"
@@ -27,7 +27,7 @@ class Launches(TorchDispatchMode):
 
         monkeypatch.setattr(KernelInterface, "__getitem__", recording)
         # Any dispatch mode would select the custom op, and hide what the wrapper does.
-        monkeypatch.setattr(_mrope, "_is_traced", lambda tensor: False)
+        monkeypatch.setattr(mrope_op, "_is_traced", lambda tensor: False)
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         name = op.overloadpacket.__name__

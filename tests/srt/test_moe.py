@@ -20,7 +20,9 @@ from sglang.version import __version__ as sglang_version
 
 from bench.kernels import aot
 from sglang_mm_resident import _switches
-from sglang_mm_resident._srt import moe, moe_check, seams, status
+from sglang_mm_resident._srt import seams, status
+from sglang_mm_resident._srt.moe import check as moe_check
+from sglang_mm_resident._srt.moe import hooks as moe
 from sglang_mm_resident.kernels import _backend
 from tests.kernels import silu_formula as f
 

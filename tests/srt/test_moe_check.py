@@ -4,9 +4,10 @@ import pytest
 import torch
 
 from sglang_mm_resident._errors import LaunchError
-from sglang_mm_resident._srt import moe_check
-from sglang_mm_resident.kernels import _silu_fp8, _silu_fp8_launch
-from sglang_mm_resident.kernels._silu_fp8_spec import Spec
+from sglang_mm_resident._srt.moe import check as moe_check
+from sglang_mm_resident.kernels._silu_fp8 import launch as silu_launch
+from sglang_mm_resident.kernels._silu_fp8 import twin as silu_twin
+from sglang_mm_resident.kernels._silu_fp8.spec import Spec
 
 PACKED = Spec(scale_format="ue8m0_packed")
 
@@ -19,10 +20,10 @@ def check_with(monkeypatch, device, spec, damage):
     """Checks a kernel that is right until `damage(codes, scales)`. Row (0, 0) is live."""
 
     def launch(x, counts, codes, scales, spec, chip):
-        _silu_fp8.twin(x, counts, codes, scales, spec)
+        silu_twin.twin(x, counts, codes, scales, spec)
         damage(codes.view(torch.uint8), scales)
 
-    monkeypatch.setattr(_silu_fp8_launch, "launch", launch)
+    monkeypatch.setattr(silu_launch, "launch", launch)
     check(device, spec)
 
 

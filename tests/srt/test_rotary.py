@@ -9,8 +9,9 @@ from sglang.srt.layers.rotary_embedding import get_rope, mrope
 
 from sglang_mm_resident import _switches
 from sglang_mm_resident._errors import LaunchError
-from sglang_mm_resident._srt import rotary, seams, status
-from sglang_mm_resident.kernels import _mrope_triton
+from sglang_mm_resident._srt import seams, status
+from sglang_mm_resident._srt.rotary import hooks as rotary
+from sglang_mm_resident.kernels._mrope import launch as mrope_launch
 from tests.srt.attention_rig import HEAD, K_HEADS, Q_HEADS, Rig, fresh_worker, hooked, reported  # noqa: F401
 
 TOKENS = 3
@@ -230,7 +231,7 @@ def writes_row_0(t):
 )
 def test_a_faulty_kernel_stops_the_launch_and_names_its_switch(fault, switch, device, monkeypatch):
     monkeypatch.setenv(_switches.FUSE_KV.variable, "1")
-    launch = _mrope_triton.rotate
-    monkeypatch.setattr(_mrope_triton, "rotate", lambda t, *rest: launch(fault(t), *rest))
+    launch = mrope_launch.rotate
+    monkeypatch.setattr(mrope_launch, "rotate", lambda t, *rest: launch(fault(t), *rest))
     with pytest.raises(LaunchError, match=f"Set {switch.variable}=0"):
         Rig("qwen3", device, torch.bfloat16).prepared(check=True)

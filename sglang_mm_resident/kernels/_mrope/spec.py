@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from sglang_mm_resident.kernels._mrope_axes import axis_of_each_pair
+from sglang_mm_resident.kernels._mrope.axes import axis_of_each_pair
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 _INTEGERS = (torch.int32, torch.int64)

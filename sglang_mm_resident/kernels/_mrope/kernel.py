@@ -13,7 +13,7 @@ a load above a store to the same tensor.
 import triton
 import triton.language as tl
 
-from sglang_mm_resident.kernels._mrope_angles import load_angles, widen
+from sglang_mm_resident.kernels._mrope.angles import load_angles, widen
 
 
 @triton.jit

@@ -10,15 +10,18 @@ from sglang.srt.model_executor.forward_batch_info import ForwardMode
 from sglang.srt.model_executor.forward_context import get_token_to_kv_pool
 from sglang.srt.model_executor.runner_utils.prefill_graph import is_in_prefill_graph_scope
 
-from sglang_mm_resident._srt import attention_rules as rules
-from sglang_mm_resident._srt import rotary, rotary_check, status
-from sglang_mm_resident._srt.rotary_check import Variant
-from sglang_mm_resident._srt.seams import Seam
+from sglang_mm_resident._srt import status
+from sglang_mm_resident._srt.rotary import check as rotary_check
+from sglang_mm_resident._srt.rotary import fusion_rules as rules
+from sglang_mm_resident._srt.rotary import hooks as rotary
+from sglang_mm_resident._srt.rotary.check import Variant
 from sglang_mm_resident._switches import FUSE_KV, FUSE_NORM, Switch
 from sglang_mm_resident.kernels import apply_mrope
 
 logger = logging.getLogger(__name__)
 
+_NORM_CALLS = status.Counter("rotary.fused_norm_calls", "Eager MRoPE calls with the q/k norm")
+_KV_CALLS = status.Counter("rotary.fused_kv_calls", "Eager MRoPE calls with the KV write")
 _WRITING_MODES = (ForwardMode.DECODE, ForwardMode.EXTEND, ForwardMode.MIXED)
 
 
@@ -26,11 +29,6 @@ _WRITING_MODES = (ForwardMode.DECODE, ForwardMode.EXTEND, ForwardMode.MIXED)
 class Fusion:
     norm: bool
     pool: Any  # None leaves the KV write to the attention backend
-
-
-def seams() -> list[Seam]:
-    """None: `prepare` replaces `forward` on the layers that qualify, and on no other model's."""
-    return []
 
 
 def _fused_forward(
@@ -45,13 +43,13 @@ def _fused_forward(
     options = rotary.layout_of(rope)
     if fusion.norm:
         options |= _norm_arguments(layer)
-        rotary.count("rotary.fused_norm_calls")
+        rotary.count(_NORM_CALLS)
     writes = fusion.pool is not None and _can_write(fusion.pool, v, forward_batch)
     if writes:
         options |= {"v": v, "slots": forward_batch.out_cache_loc, **_buffers(layer, fusion.pool)}
-        rotary.count("rotary.fused_kv_calls")
+        rotary.count(_KV_CALLS)
     apply_mrope(q, k, positions, rope.cos_sin_cache, **options)
-    rotary.count("rotary.kernel_calls")
+    rotary.count()
     output, _ = layer.o_proj(layer.attn(q, k, v, forward_batch, save_kv_cache=not writes))
     return output
 
@@ -88,8 +86,8 @@ def _can_write(pool: Any, v: torch.Tensor, forward_batch: Any) -> bool:
 
 def prepare(runner: Any) -> None:
     """Runs after `rotary.prepare`. Checks, and so compiles, each fused variant before its use."""
-    for name in ("rotary.fused_norm_calls", "rotary.fused_kv_calls"):
-        status.counts.setdefault(name, 0)
+    _NORM_CALLS.add(0)
+    _KV_CALLS.add(0)
     layers = list(rotary.attention_layers(runner.model))
     for layer in layers:
         if vars(layer).pop("mm_resident_fusion", None):  # runners may share a model

@@ -8,9 +8,9 @@ import torch
 from triton import next_power_of_2
 
 from sglang_mm_resident.kernels import _tuning
-from sglang_mm_resident.kernels._mrope_angles import pack_axes
-from sglang_mm_resident.kernels._mrope_call import Geometry, Tensors
-from sglang_mm_resident.kernels._mrope_kernel import mrope_kernel
+from sglang_mm_resident.kernels._mrope.angles import pack_axes
+from sglang_mm_resident.kernels._mrope.kernel import mrope_kernel
+from sglang_mm_resident.kernels._mrope.spec import Geometry, Tensors
 
 WARP_CHOICES = (1, 2, 4, 8)
 _VECTOR_BYTES = 16

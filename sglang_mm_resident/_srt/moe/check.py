@@ -5,9 +5,10 @@ from dataclasses import dataclass, replace
 import torch
 
 from sglang_mm_resident import _switches
-from sglang_mm_resident._errors import LaunchError
-from sglang_mm_resident.kernels import _silu_fp8, _silu_fp8_launch
-from sglang_mm_resident.kernels._silu_fp8_spec import Quantised, Spec, empty_outputs
+from sglang_mm_resident._srt import selfcheck
+from sglang_mm_resident.kernels._silu_fp8 import launch as silu_launch
+from sglang_mm_resident.kernels._silu_fp8 import twin as silu_twin
+from sglang_mm_resident.kernels._silu_fp8.spec import Quantised, Spec, empty_outputs
 
 # About half of these are live: enough for each worker to go round its prefetch buffers.
 _ROWS = 512
@@ -29,19 +30,9 @@ class Variant:
 
 
 def check(variant: Variant) -> None:
-    try:
-        fault = _fault(variant)
-    except Exception as error:
-        raise _launch_error(variant, f"failed to run ({error!r})") from error
-    if fault:
-        raise _launch_error(variant, f"disagrees with its torch twin: {fault}")
-
-
-def _launch_error(variant: Variant, what: str) -> LaunchError:
-    return LaunchError(
-        f"The SiLU + FP8 kernel {what}. Set {_switches.MOE.variable}=0 to use SGLang's own "
-        f"kernel. {variant}"
-    )
+    with selfcheck.checking("SiLU + FP8", _switches.MOE, variant):
+        if fault := _fault(variant):
+            raise selfcheck.Mismatch(fault)
 
 
 def _fault(variant: Variant) -> str | None:
@@ -49,9 +40,9 @@ def _fault(variant: Variant) -> str | None:
     x, counts = _inputs(variant)
     ours, twins = _marked_outputs(x, spec), _marked_outputs(x, spec)
     # The smallest grid, so that few rows make long loops. It runs the same compiled kernel.
-    chip = replace(_silu_fp8_launch.chip_of(x.device), multiprocessors=1)
-    _silu_fp8_launch.launch(x, counts, *ours, spec, chip=chip)
-    _silu_fp8.twin(x, counts, *twins, spec)
+    chip = replace(silu_launch.chip_of(x.device), multiprocessors=1)
+    silu_launch.launch(x, counts, *ours, spec, chip=chip)
+    silu_twin.twin(x, counts, *twins, spec)
 
     live = torch.arange(x.shape[1], device=x.device) < counts[:, None]
     if any((_bytes(output)[~live] != _UNWRITTEN).any() for output in ours):
@@ -72,13 +63,11 @@ def _fault(variant: Variant) -> str | None:
 
 
 def _inputs(variant: Variant) -> tuple[torch.Tensor, torch.Tensor]:
-    # A generator of our own leaves the server's random stream as it was.
-    generator = torch.Generator(variant.device).manual_seed(0)
     tokens = max(_ROWS // variant.experts, 4)
     shape = (variant.experts, tokens, 2 * variant.hidden)
     x = torch.empty(shape, dtype=variant.dtype, device=variant.device)
     # Wide enough to reach the usual limits of 7 and 10.
-    x.normal_(std=4.0, generator=generator)
+    x.normal_(std=4.0, generator=selfcheck.generator(variant.device))
     pattern = (tokens, 0, 1, tokens - 1)
     counts = [pattern[expert % len(pattern)] for expert in range(variant.experts)]
     return x, torch.tensor(counts, dtype=torch.int32, device=variant.device)

@@ -8,12 +8,13 @@ from typing import Any
 import torch
 
 from sglang_mm_resident import _switches
-from sglang_mm_resident._srt import compat, moe_check, status
-from sglang_mm_resident._srt.moe_check import Variant
+from sglang_mm_resident._srt import compat, status
+from sglang_mm_resident._srt.moe import check as moe_check
+from sglang_mm_resident._srt.moe.check import Variant
 from sglang_mm_resident._srt.seams import Seam
 from sglang_mm_resident.kernels import _backend
-from sglang_mm_resident.kernels._silu_fp8 import silu_mul_fp8_quant
-from sglang_mm_resident.kernels._silu_fp8_spec import GROUP_SIZES, Quantised, Spec
+from sglang_mm_resident.kernels._silu_fp8.op import silu_mul_fp8_quant
+from sglang_mm_resident.kernels._silu_fp8.spec import GROUP_SIZES, Quantised, Spec
 
 logger = logging.getLogger(__name__)
 
@@ -21,6 +22,20 @@ _RUNNER_MODULE = "sglang.srt.layers.moe.moe_runner.deep_gemm"
 _ACTIVATION_OPTIONS = ("swiglu_limit", "swizzle", "gemm1_alpha", "gemm1_clamp_limit")
 # These size stock's grid, or ask for the fp32 arithmetic that we always use.
 _KNOWN_OPTIONS = {*_ACTIVATION_OPTIONS, "topk", "num_real_tokens", "silu_mul_keep_fp32"}
+
+_KERNEL_CALLS = status.Counter("moe.kernel_calls", "Calls of our SiLU + FP8 kernel")
+_STOCK_CALLS = status.Counter("moe.stock_calls", "Calls of SGLang's SiLU + FP8 kernel")
+_LATE_CHECKS = status.Counter("moe.late_checks", "Kernel variants checked after start-up")
+_REASONS = status.Reasons(
+    "moe",
+    "an MoE activation",
+    unknown_arguments="it has arguments that we do not know",
+    no_triton="the device has no Triton",
+    swizzle="its input is swizzled",
+    group_size="its group size is not supported",
+    activation="its mix of alpha and limits is not supported",
+    unchecked="its variant first appeared during graph capture",
+)
 
 _checked: set[Variant] = set()
 
@@ -35,8 +50,8 @@ def seams() -> list[Seam]:
 def prepare(runner: Any) -> None:
     """Checks, and so compiles, every variant of the kernel that the runner's model will call."""
     status.facts["moe.enabled"] = _switches.MOE.on
-    for name in ("moe.kernel_calls", "moe.stock_calls", "moe.late_checks"):
-        status.counts.setdefault(name, 0)
+    for counter in (_KERNEL_CALLS, _STOCK_CALLS, _LATE_CHECKS):
+        counter.add(0)
     if not _switches.MOE.on:
         return
     plans = set(_model_plans(runner.model, runner.device))
@@ -71,10 +86,10 @@ def _silu_mul_quant(
     if isinstance(plan, Variant) and plan not in _checked:
         plan = _check_late(plan)
     if isinstance(plan, str):
-        status.counts["moe.stock_calls"] += 1
-        status.counts[f"moe.stock_reasons.{plan}"] += 1
+        _STOCK_CALLS.add()
+        _REASONS.add(plan)
         return original(gateup_output, masked_m, group_size, *args, **options)
-    status.counts["moe.kernel_calls"] += 1
+    _KERNEL_CALLS.add()
     return silu_mul_fp8_quant(gateup_output, masked_m, **vars(plan.spec))
 
 
@@ -150,6 +165,6 @@ def _check_late(variant: Variant) -> Variant | str:
     if variant.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
         return "unchecked"
     logger.warning("Checking an unforeseen variant of the SiLU + FP8 kernel: %s", variant)
-    status.counts["moe.late_checks"] += 1
+    _LATE_CHECKS.add()
     _check(variant)
     return variant

@@ -14,7 +14,7 @@ from sglang.srt.plugins import load_plugins
 from sglang_mm_resident._errors import LaunchError, not_installed
 from sglang_mm_resident._srt.seams import Seam, install, require
 
-_HTTP_APP = "sglang_mm_resident._srt.http_app"
+_HTTP_APP = "sglang_mm_resident._srt.front.http_app"
 
 
 def require_worker_seams() -> None:

@@ -1,16 +1,14 @@
 """The start-up check of the MRoPE kernel on the worker's device, against its twin on the CPU."""
 
-import contextlib
 import itertools
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
-from sglang_mm_resident._errors import LaunchError
+from sglang_mm_resident._srt import selfcheck
 from sglang_mm_resident._switches import FUSE_KV, Switch
-from sglang_mm_resident.kernels._mrope import apply_mrope, apply_mrope_twin
+from sglang_mm_resident.kernels._mrope.op import apply_mrope, apply_mrope_twin
 
 _INDEX_DTYPES = (torch.int64, torch.int32)
 _CACHE_SLOTS = 6
@@ -41,21 +39,10 @@ class Variant:
         return tuple(n * self.rotary.head_size for n in (self.q_heads, self.k_heads, self.k_heads))
 
 
-@contextlib.contextmanager
-def blaming(switch: Switch, variant: Variant) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        raise LaunchError(
-            f"The MRoPE kernel failed its start-up check. Set {switch.variable}=0 to run SGLang's "
-            f"own code instead. {variant}: {error}"
-        ) from error
-
-
 def check(variant: Variant, cache: torch.Tensor, layout: dict[str, Any], switch: Switch) -> None:
     host_cache = cache.cpu()
     slot_dtypes = _INDEX_DTYPES if variant.writes_kv else (None,)
-    with blaming(switch, variant):
+    with selfcheck.checking("MRoPE", switch, variant):
         for index_dtypes in itertools.product(_INDEX_DTYPES, slot_dtypes):
             # Stock's unfused norm hands over q and k as tensors of their own.
             for packed in (True,) if variant.norm_dtypes or variant.writes_kv else (True, False):
@@ -65,12 +52,13 @@ def check(variant: Variant, cache: torch.Tensor, layout: dict[str, Any], switch:
                 apply_mrope_twin(
                     **_arguments(variant, expected), cos_sin_cache=host_cache, **layout
                 )
-                _compare(actual, expected)
+                for name, right in expected.items():
+                    selfcheck.require_close(name, actual[name], right, _FP32_ERROR)
 
 
 def warm(variant: Variant, layout: dict[str, Any], buffers: Tensors) -> None:
     """Compiles for the real KV buffers: Triton specialises on their alignment and size too."""
-    with blaming(FUSE_KV, variant):
+    with selfcheck.checking("MRoPE", FUSE_KV, variant):
         for index_dtypes in itertools.product(_INDEX_DTYPES, repeat=2):
             inputs = _inputs(variant, True, *index_dtypes)
             inputs["slots"].zero_()  # the padding row, which is never written
@@ -79,20 +67,10 @@ def warm(variant: Variant, layout: dict[str, Any], buffers: Tensors) -> None:
             apply_mrope(**_arguments(variant, on_device), cos_sin_cache=cache, **layout)
 
 
-def _compare(actual: Tensors, expected: Tensors) -> None:
-    for name, right in expected.items():
-        step = torch.finfo(right.dtype).eps if right.is_floating_point() else 0
-        got, right = actual[name].cpu().double(), right.double()
-        if not torch.allclose(got, right, rtol=step, atol=_FP32_ERROR):
-            error = (got - right).abs().max()
-            raise ValueError(f"{name} differs from the torch twin's by up to {error:.3g}")
-
-
 def _inputs(
     variant: Variant, packed: bool, position_dtype: torch.dtype, slot_dtype: torch.dtype | None
 ) -> Tensors:
-    # A generator of our own leaves the server's random stream as it was.
-    seeded: dict[str, Any] = {"generator": torch.Generator().manual_seed(0), "device": "cpu"}
+    seeded: dict[str, Any] = {"generator": selfcheck.generator(), "device": "cpu"}
 
     def normal(*shape: int, dtype: torch.dtype = variant.dtype) -> torch.Tensor:
         return torch.randn(shape, **seeded).to(dtype)

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import torch
 
 from sglang_mm_resident.kernels import _tuning
-from sglang_mm_resident.kernels._silu_fp8_kernel import silu_mul_fp8_kernel
-from sglang_mm_resident.kernels._silu_fp8_spec import LARGEST_CODE, SMALLEST_PEAK, Spec
+from sglang_mm_resident.kernels._silu_fp8.kernel import silu_mul_fp8_kernel
+from sglang_mm_resident.kernels._silu_fp8.spec import LARGEST_CODE, SMALLEST_PEAK, Spec
 
 # One 128-bit load of 16-bit values. Two adjacent loads a lane would each use half of every sector.
 _LANE_ELEMENTS = 8

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import torch
 
-from sglang_mm_resident.kernels import _positions
 from sglang_mm_resident.kernels._backend import backend_name
+from sglang_mm_resident.kernels._positions import launch, twin
 
 PADDING_SLOT = 0
 # The runs of a step's tokens whose positions no delta can give, such as an image's grid: their
@@ -22,17 +22,10 @@ class DeltaPool:
         self.deltas = torch.zeros(num_slots, dtype=torch.int64, device=device)
         self.backend = backend_name(self.deltas)
         self.uploaded = 0
-        # Torch on a CPU has nowhere to copy to. The interpreter takes the path that a GPU does.
-        on_host = self.deltas.is_cpu and self.backend == "torch"
-        self._host_view = self.deltas.numpy().data if on_host else None
         self._nonzero: dict[int, int] = {}
         self._owners: list[object] = [None] * num_slots
         self._pending: dict[int, int] = {}
-        triton = self.backend == "triton"
-        self._decode = _positions.decode_triton if triton else _positions.decode_torch
-        self._uniform = _positions.uniform_triton if triton else _positions.uniform_torch
-        self._tail = _positions.uniform_triton if triton else _positions.tail_torch
-        self._ragged = _positions.ragged_triton if triton else _positions.ragged_torch
+        self._kernels = launch if self.backend == "triton" else twin
 
     def admit(self, slot: int, delta: int, owner: object) -> None:
         """Give `slot` to `owner`. A later chunk, or text after text, sends nothing."""
@@ -45,9 +38,8 @@ class DeltaPool:
             self._nonzero[slot] = self._pending[slot] = delta
             self._owners[slot] = owner
 
-    def admit_text(self, slots: Sequence[int]) -> None:
-        for slot in self._nonzero.keys() & slots:
-            self.admit(slot, 0, None)
+    def with_delta(self, slots: Sequence[int]) -> set[int]:
+        return self._nonzero.keys() & slots
 
     def fork(self, leader: int, followers: Sequence[int]) -> None:
         for slot in followers:
@@ -56,7 +48,7 @@ class DeltaPool:
     def decode(self, seq_lens: torch.Tensor, slots: torch.Tensor) -> torch.Tensor:
         if self._pending:
             self._upload()
-        return self._decode(seq_lens, slots, self.deltas)
+        return self._kernels.decode(seq_lens, slots, self.deltas)
 
     def uniform(self, indices: torch.Tensor, slots: torch.Tensor) -> torch.Tensor:
         """Positions of the tokens at `indices`, the same number of them in every row."""
@@ -64,13 +56,7 @@ class DeltaPool:
             raise ValueError(f"{indices.numel()} tokens do not split over {slots.numel()} rows")
         if self._pending:
             self._upload()
-        return self._uniform(indices.flatten(), slots, self.deltas)
-
-    def text(self, indices: torch.Tensor) -> torch.Tensor:
-        """Positions of a step whose rows all have delta 0."""
-        if self._pending:
-            self._upload()
-        return _positions.on_three_axes(indices.long())
+        return self._kernels.uniform(indices.flatten(), slots, self.deltas)
 
     def ragged(
         self,
@@ -78,33 +64,17 @@ class DeltaPool:
         slots: torch.Tensor,
         starts: torch.Tensor,
         lengths: torch.Tensor,
+        spans: PromptSpans | None = None,
     ) -> torch.Tensor:
-        """Positions of rows of any length."""
-        if self._pending:
-            self._upload()
-        return self._ragged(indices, slots, self.deltas, starts, lengths)
-
-    def prefill(
-        self,
-        indices: torch.Tensor,
-        slots: torch.Tensor,
-        starts: torch.Tensor,
-        lengths: torch.Tensor,
-        spans: PromptSpans,
-        decode_rows: int,
-    ) -> torch.Tensor:
-        """As `ragged`, except within `spans`. The last `decode_rows` rows have one token each."""
-        firsts, widths, tables = spans
-        if not tables:
-            return self.ragged(indices, slots, starts, lengths)
-        given = self._upload(tables, widths)
-        covered, total = sum(widths), indices.numel()
-        if covered + decode_rows == total:
-            if decode_rows:
-                given.append(self._tail(indices[covered:], slots[-decode_rows:], self.deltas))
+        """Positions of rows of any length. Within `spans`, they come from the spans' tables."""
+        firsts, widths, tables = spans or ([], [], [])
+        given = self._upload(tables, widths) if tables or self._pending else []
+        total = indices.numel()
+        if given and sum(widths) == total:
             return torch.cat(given, 1)
-
-        computed = self._ragged(indices, slots, self.deltas, starts, lengths)
+        computed = self._kernels.ragged(indices, slots, self.deltas, starts, lengths)
+        if not given:
+            return computed
         pieces, done = [], 0
         for first, width, positions in zip(firsts, widths, given, strict=True):
             if first > done:
@@ -119,11 +89,6 @@ class DeltaPool:
         """Send the pending deltas and `tables` in one non-blocking copy; return the tables."""
         pending, self._pending = self._pending, {}
         self.uploaded += len(pending)
-        if self._host_view is not None:
-            for slot, delta in pending.items():
-                self._host_view[slot] = delta
-            return [*tables]
-
         size, count = 3 * sum(widths), len(pending)
         # A fresh buffer each time: torch's pinned allocator reuses it only after the copy has run.
         staged = torch.empty(size + 2 * count, dtype=torch.int64, pin_memory=not self.deltas.is_cpu)

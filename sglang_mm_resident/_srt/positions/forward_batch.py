@@ -7,12 +7,13 @@ from sglang.srt.managers.schedule_batch import ScheduleBatch
 from sglang.srt.model_executor.forward_batch_info import ForwardBatch, ForwardMode
 
 from sglang_mm_resident._srt import compat
-from sglang_mm_resident._srt.admission import pool_of
+from sglang_mm_resident._srt.positions.admission import pool_of
 from sglang_mm_resident._srt.seams import Seam
-from sglang_mm_resident._srt.status import counts
+from sglang_mm_resident._srt.status import Labelled
 
-_SERVED = {mode: f"steps_by_mode.{mode.name.lower()}" for mode in ForwardMode}
-_LEFT_TO_STOCK = {mode: f"stock_steps_by_mode.{mode.name.lower()}" for mode in ForwardMode}
+_SERVED = Labelled("steps_by_mode", "Steps whose positions came from the pool")
+_LEFT_TO_STOCK = Labelled("stock_steps_by_mode", "Steps whose positions came from stock code")
+_LABELS = {mode: mode.name.lower() for mode in ForwardMode}
 
 
 class ResidentForwardBatch(ForwardBatch):
@@ -24,20 +25,20 @@ class ResidentForwardBatch(ForwardBatch):
             pool.tabled_slots
             and not pool.tabled_slots.isdisjoint(batch.req_pool_indices_cpu.tolist())
         ):
-            counts[_LEFT_TO_STOCK[self.forward_mode]] += 1
+            _LEFT_TO_STOCK.add(_LABELS[self.forward_mode])
             super()._compute_mrope_positions_decode(model_runner, batch)
             return
-        counts[_SERVED[self.forward_mode]] += 1
+        _SERVED.add(_LABELS[self.forward_mode])
         self.mrope_positions = pool.decode(self.seq_lens, self.req_pool_indices)
 
     def _compute_mrope_positions_extend(self, model_runner: Any, batch: ScheduleBatch) -> None:
         pool = pool_of(batch.req_to_token_pool)
         if pool is None or self.extend_start_loc is None:
-            counts[_LEFT_TO_STOCK[self.forward_mode]] += 1
+            _LEFT_TO_STOCK.add(_LABELS[self.forward_mode])
             super()._compute_mrope_positions_extend(model_runner, batch)
             return
-        counts[_SERVED[self.forward_mode]] += 1
-        # A draft model prefills the batch that the target just did; the list names that batch.
+        _SERVED.add(_LABELS[self.forward_mode])
+        # A draft model prefills the batch that the target just did, with the same list of lengths.
         last_lengths, last_positions = pool.last_prefill
         if model_runner.is_draft_worker and last_lengths is batch.extend_lens:
             assert last_positions is not None
@@ -48,11 +49,11 @@ class ResidentForwardBatch(ForwardBatch):
             # The decode rows of a mixed chunk come last, and are in the pool already.
             decode_rows = 0 if pool.tabled_slots else len(batch.decoding_reqs or ())
             spans = pool.admit_prefill(batch, self.batch_size - decode_rows)
-            rows = self.req_pool_indices, self.extend_start_loc, self.extend_seq_lens
-            positions = pool.prefill(self.positions, *rows, spans, decode_rows)
         else:
-            pool.admit_text(batch.req_pool_indices_cpu.tolist())
-            positions = pool.text(self.positions)
+            spans = None
+            pool.admit_text(batch)
+        rows = self.req_pool_indices, self.extend_start_loc, self.extend_seq_lens
+        positions = pool.ragged(self.positions, *rows, spans)
         self.mrope_positions = positions
         pool.last_prefill = batch.extend_lens, positions
 
@@ -61,10 +62,10 @@ class ResidentForwardBatch(ForwardBatch):
     ) -> None:
         pool = pool_of(batch.req_to_token_pool)
         if pool is None:
-            counts[_LEFT_TO_STOCK[self.forward_mode]] += 1
+            _LEFT_TO_STOCK.add(_LABELS[self.forward_mode])
             super().compute_spec_mrope_positions(model_runner, batch, seq_positions)
             return
-        counts[_SERVED[self.forward_mode]] += 1
+        _SERVED.add(_LABELS[self.forward_mode])
         if seq_positions is None:
             seq_positions = batch.spec_info.positions
             if (layout := compat.ragged_verify_layout(self)) is not None:

@@ -10,7 +10,7 @@ from sglang.srt.runtime_context import get_exec, get_observability, get_parallel
 
 from sglang_mm_resident import _switches
 from sglang_mm_resident._errors import SUPPORTED_SGLANG
-from sglang_mm_resident._srt import rotary_rules
+from sglang_mm_resident._srt.rotary import rules as rotary_rules
 
 # By name, so that no model is imported. Their subclasses do more in `forward`.
 _LAYERS = (

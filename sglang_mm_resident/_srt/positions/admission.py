@@ -1,45 +1,49 @@
 """Reads a request's delta and prompt positions when it takes a slot."""
 
-import functools
-import logging
 import math
-from collections.abc import Callable, Sequence
+import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from sglang.srt.managers.schedule_batch import ScheduleBatch
 
-from sglang_mm_resident._pool import DeltaPool, PromptSpans
+from sglang_mm_resident._srt import status
 from sglang_mm_resident._srt.seams import Seam
+from sglang_mm_resident._state.deltas import DeltaPool, PromptSpans
 
-logger = logging.getLogger(__name__)
+_pools: "weakref.WeakKeyDictionary[Any, RequestPool]" = weakref.WeakKeyDictionary()
 
 
 class RequestPool(DeltaPool):
-    """The pool of one request table. It hangs on that table, which a draft worker shares."""
+    """The pool of one request table, which a draft worker shares.
 
-    in_use = False
+    Deltas are read from the requests, never from a batch's own list of media: a batch built for
+    another purpose may leave that list empty.
+    """
 
     def __init__(self, table: Any) -> None:
         super().__init__(table.req_to_token.shape[0], table.req_to_token.device)
-        table.mm_resident_pool = self
-        RequestPool.in_use = True
+        _pools[table] = self
         # Slots whose generated tokens follow a table, not a delta (GLM-Image).
         self.tabled_slots: set[int] = set()
         self.last_prefill: tuple[object, torch.Tensor | None] = (None, None)
 
     def admit_request(self, req: Any) -> None:
-        """Admit a request whose prompt was prefilled elsewhere."""
+        """Take the request's delta, without its prompt's positions."""
         slot, mm = req.kv.req_pool_idx, req.multimodal_inputs
         self.admit(slot, delta_of(mm), req.rid)
         self.tabled_slots.discard(slot)
         if mm is not None and mm.mrope_positions is not None:
             self._note_if_tabled(req, mm)
 
-    def admit_text(self, slots: Sequence[int]) -> None:
-        super().admit_text(slots)
-        if self.tabled_slots:
-            self.tabled_slots.difference_update(slots)
+    def admit_text(self, batch: ScheduleBatch) -> None:
+        """For a batch with no media: only the slots that held some need a look."""
+        slots = batch.req_pool_indices_cpu.tolist()
+        if used := self.with_delta(slots) | self.tabled_slots.intersection(slots):
+            for slot, req in zip(slots, batch.reqs, strict=False):
+                if slot in used:
+                    self.admit_request(req)
 
     def admit_prefill(self, batch: ScheduleBatch, rows: int) -> PromptSpans:
         """Admit the first `rows` requests, and cut their tables to this step's tokens."""
@@ -48,7 +52,8 @@ class RequestPool(DeltaPool):
             self.tabled_slots.difference_update(req.kv.req_pool_idx for req in batch.reqs[:rows])
         end = 0
         for row in range(rows):
-            req, mm, length = batch.reqs[row], batch.multimodal_inputs[row], batch.extend_lens[row]
+            req, length = batch.reqs[row], batch.extend_lens[row]
+            mm = req.multimodal_inputs
             self.admit(req.kv.req_pool_idx, delta_of(mm), req.rid)
             start, end = end, end + length
             if mm is None or (table := mm.mrope_positions) is None:
@@ -74,11 +79,11 @@ class RequestPool(DeltaPool):
             from_delta = torch.arange(prompt_len, table_len) + delta_of(mm)
             if (mm.mrope_positions[:, prompt_len:].cpu() != from_delta).any():
                 self.tabled_slots.add(req.kv.req_pool_idx)
-                _log_once("this model precomputes its decode positions, so stock code serves them")
+                status.log_once("this model precomputes its decode positions; stock serves them")
 
 
 def pool_of(table: Any) -> RequestPool | None:
-    return getattr(table, "mm_resident_pool", None)
+    return _pools.get(table)
 
 
 def delta_of(mm: Any) -> int:
@@ -89,13 +94,8 @@ def delta_of(mm: Any) -> int:
         return delta
     # Qwen3-Omni. SGLang rounds the prompt's positions down; doing so too keeps the text unbroken.
     if not delta.is_integer():
-        _log_once("fractional positions are rounded down, since SGLang looks rotations up by index")
+        status.log_once("fractional positions are rounded down, as rotations are found by index")
     return math.floor(delta)
-
-
-@functools.cache
-def _log_once(message: str) -> None:
-    logger.info("mm_resident: %s", message)
 
 
 def _admit_transferred(original: Callable[..., None], batch: ScheduleBatch) -> None:
@@ -118,7 +118,7 @@ def _keep_prompt_table(
     original: Callable[..., torch.Tensor], mrope_positions: torch.Tensor, output_ids_len: int
 ) -> torch.Tensor:
     """Stock appends the output's positions at every retraction; the delta already gives them."""
-    return mrope_positions if RequestPool.in_use else original(mrope_positions, output_ids_len)
+    return mrope_positions if _pools else original(mrope_positions, output_ids_len)
 
 
 def seams() -> list[Seam]:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import torch
 
-from sglang_mm_resident.kernels._mrope_call import Geometry, Tensors
+from sglang_mm_resident.kernels._mrope.spec import Geometry, Tensors
 
 # On a CPU, the fp32 copy is made this many elements a thread at a time, to stay in cache.
 _CPU_BLOCK = 512 * 1024

@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from sglang_mm_resident.kernels import _mrope_torch, _mrope_triton
 from sglang_mm_resident.kernels._backend import uses_triton
-from sglang_mm_resident.kernels._mrope_call import Geometry, Tensors, check
+from sglang_mm_resident.kernels._mrope import launch, twin
+from sglang_mm_resident.kernels._mrope.spec import Geometry, Tensors, check
 
 
 def apply_mrope(
@@ -55,7 +55,7 @@ def apply_mrope(
 
 def apply_mrope_twin(*args: Any, **kwargs: Any) -> None:
     """`apply_mrope` in plain torch on any device, for checking the kernel against."""
-    _mrope_torch.rotate(*checked_call(*args, **kwargs))
+    twin.rotate(*checked_call(*args, **kwargs))
 
 
 def checked_call(*args: Any, **kwargs: Any) -> tuple[Tensors, Geometry, float]:
@@ -81,7 +81,7 @@ def _is_traced(tensor: torch.Tensor) -> bool:
 def _run(tensors: Tensors, options: tuple[Any, ...], norm_eps: float) -> None:
     geometry = check(tensors, *options)
     if tensors.q.shape[0]:
-        backend = _mrope_triton if uses_triton(tensors.q) else _mrope_torch
+        backend = launch if uses_triton(tensors.q) else twin
         backend.rotate(tensors, geometry, norm_eps)
 
 

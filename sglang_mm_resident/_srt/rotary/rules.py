@@ -5,6 +5,15 @@ from typing import Any
 import torch
 
 from sglang_mm_resident import _switches
+from sglang_mm_resident._srt import status
+
+CALL_REASONS = status.Reasons(
+    "rotary",
+    "a rotary call",
+    arguments="its arguments are not a plain q and k",
+    strides="q or k cannot be rotated in place",
+    unchecked="its head counts or dtype were not checked at start-up",
+)
 
 
 def why_not_model(runner: Any, layers: list[Any]) -> str | None:
@@ -49,11 +58,11 @@ def why_not_call(
     query: torch.Tensor, key: Any, extras: tuple[Any, ...], checked: frozenset[Any] | None
 ) -> str | None:
     if key is None or key is query or any(extra is not None for extra in extras):
-        return "its arguments are not a plain q and k"
+        return "arguments"
     if query.ndim != key.ndim or not all(_has_dense_rows(x) for x in (query, key)):
-        return "q or k cannot be rotated in place"
+        return "strides"
     if checked and (_width(query), _width(key), query.dtype) not in checked:
-        return "its head counts or dtype were not checked at start-up"
+        return "unchecked"
     return None
 
 

@@ -1,8 +1,8 @@
 """Runs our MRoPE kernel wherever SGLang would run its own Triton or plain-torch rotation."""
 
-import functools
 import logging
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -10,20 +10,30 @@ from sglang.srt.layers.radix_attention import RadixAttention
 from sglang.srt.layers.rotary_embedding.mrope import Ernie4_5_VLRotaryEmbedding, MRotaryEmbedding
 
 from sglang_mm_resident import _switches
-from sglang_mm_resident._srt import rotary_check, status
-from sglang_mm_resident._srt import rotary_rules as rules
-from sglang_mm_resident._srt.rotary_check import Variant
+from sglang_mm_resident._srt import selfcheck, status
+from sglang_mm_resident._srt.rotary import check as rotary_check
+from sglang_mm_resident._srt.rotary import rules as rules
+from sglang_mm_resident._srt.rotary.check import Variant
 from sglang_mm_resident._srt.seams import Seam
 from sglang_mm_resident.kernels import apply_mrope
 
 logger = logging.getLogger(__name__)
 
 _MODULE = "sglang.srt.layers.rotary_embedding.mrope"
-# `prepare` gives each rotary module this attribute: the set of (q width, k width, dtype) that
-# passed the start-up check. An empty set leaves the module to stock.
-_CHECKED = "mm_resident_checked"
+_KERNEL_CALLS = status.Counter("rotary.kernel_calls", "Eager calls of our MRoPE kernel")
+_STOCK_CALLS = status.Counter("rotary.stock_calls", "Eager MRoPE calls left to stock code")
 
 Rotated = tuple[torch.Tensor, torch.Tensor]
+
+
+@dataclass
+class Adoption:
+    """Our state for one rotary module. It is an attribute there, where Dynamo can trace it."""
+
+    # Each (q width, k width, dtype) that passed the start-up check. With none, stock rotates.
+    checked: frozenset[tuple[Any, ...]] = frozenset()
+    # Set for the one call that finds out whether this device reaches our hook.
+    probing: bool = False
 
 
 def seams() -> list[Seam]:
@@ -55,10 +65,10 @@ def layout_of(rotary: MRotaryEmbedding) -> dict[str, Any]:
     }
 
 
-def count(name: str) -> None:
+def count(counter: status.Counter = _KERNEL_CALLS) -> None:
     """Dynamo would guard on a counter, and so recompile at every call."""
     if not torch.compiler.is_compiling():
-        status.counts[name] += 1
+        counter.add()
 
 
 def _rotate(
@@ -70,17 +80,21 @@ def _rotate(
     *args: Any,
     **kwargs: Any,
 ) -> Rotated:
-    checked = getattr(rotary, _CHECKED, None)
+    adoption = getattr(rotary, "mm_resident", None)
+    checked = adoption and adoption.checked
     if rotary.mrope_section and (checked is None or len(checked)):
         cause = rules.why_not_call(query, key, (*args, *kwargs.values()), checked)
         if cause is None:
             q, k = (query, key) if query.ndim == 2 else (query.flatten(1), key.flatten(1))
             apply_mrope(q, k, positions, rotary.cos_sin_cache, **layout_of(rotary))
-            count("rotary.kernel_calls")
+            if adoption and adoption.probing:
+                adoption.probing = False
+            else:
+                count()
             return query, key
         if not torch.compiler.is_compiling():
-            status.counts["rotary.stock_calls"] += 1
-            _warn_once(cause)
+            _STOCK_CALLS.add()
+            rules.CALL_REASONS.add(cause)
     return original(rotary, positions, query, key, *args, **kwargs)
 
 
@@ -97,11 +111,6 @@ def _cast_cache_and_rotate(
     return _rotate(original, rotary, positions, query, *args, **kwargs)
 
 
-@functools.cache
-def _warn_once(cause: str) -> None:
-    logger.warning("mm_resident: a rotary call runs on stock code: %s", cause)
-
-
 def section_of(runner: Any) -> str:
     """Where this runner's facts go in /server_info."""
     return "rotary.draft" if runner.is_draft_worker else "rotary"
@@ -109,11 +118,11 @@ def section_of(runner: Any) -> str:
 
 def prepare(runner: Any) -> None:
     """Checks, and so compiles, the kernel for every attention layer's shape."""
-    for name in ("rotary.kernel_calls", "rotary.stock_calls"):
-        status.counts.setdefault(name, 0)
+    _KERNEL_CALLS.add(0)
+    _STOCK_CALLS.add(0)
     for module in runner.model.modules():
         if isinstance(module, MRotaryEmbedding):
-            vars(module).setdefault(_CHECKED, frozenset())  # a draft may share its target's
+            vars(module).setdefault("mm_resident", Adoption())  # a draft may share the module
     layers = list(attention_layers(runner.model))
     reason = rules.why_not_model(runner, layers) or _adopt(runner, layers)
     section = section_of(runner)
@@ -144,13 +153,13 @@ def _adopt(runner: Any, layers: list[Any]) -> str | None:
     """Takes over the layers' rotary modules, or says why this device never reaches our hooks."""
     for variant in dict.fromkeys(variant_of(runner, layer) for layer in layers):
         rotary = variant.rotary
-        checked, cache = getattr(rotary, _CHECKED), rotary.cos_sin_cache
-        setattr(rotary, _CHECKED, checked | {(*variant.widths[:2], variant.dtype)})
+        checked, cache = rotary.mm_resident.checked, rotary.cos_sin_cache
+        rotary.mm_resident.checked |= {(*variant.widths[:2], variant.dtype)}
         reached = dispatch_once(variant)
         # Whether the cache is cast stays the model's choice: some read it themselves, in fp32.
         cast, rotary.cos_sin_cache = rotary.cos_sin_cache, cache
         if not reached:
-            setattr(rotary, _CHECKED, checked)
+            rotary.mm_resident.checked = checked
             return f"SGLang has its own kernel for {runner.device}"
         for table in {cache.dtype: cache, cast.dtype: cast}.values():
             rotary_check.check(variant, table, layout_of(rotary), _switches.ROTARY)
@@ -161,9 +170,9 @@ def dispatch_once(variant: Variant) -> bool:
     """Whether a call of the module reaches our hook. On CUDA, it also casts the cache."""
     row = torch.zeros(1, sum(variant.widths), dtype=variant.dtype, device=variant.device)
     q, k, _ = row.split(variant.widths, dim=-1)
-    calls = status.counts["rotary.kernel_calls"]
-    with rotary_check.blaming(_switches.ROTARY, variant), torch.no_grad():
+    adoption = variant.rotary.mm_resident
+    adoption.probing = True
+    with selfcheck.checking("MRoPE", _switches.ROTARY, variant), torch.no_grad():
         variant.rotary(row.new_zeros((3, 1), dtype=torch.int64), q, k)
-    reached = status.counts["rotary.kernel_calls"] > calls
-    status.counts["rotary.kernel_calls"] = calls
+    reached, adoption.probing = not adoption.probing, False
     return reached

@@ -1,0 +1,1 @@
+"""What runs outside the schedulers: the launch, the HTTP app and the CPU platform."""

@@ -1,0 +1,42 @@
+"""MRoPE positions from a pool of deltas on the device, in every kind of step."""
+
+import logging
+from typing import Any
+
+from sglang.srt.runtime_context import get_exec
+
+from sglang_mm_resident._srt import status
+from sglang_mm_resident._srt.positions import admission, check, dspark, forward_batch
+from sglang_mm_resident._srt.seams import Seam
+from sglang_mm_resident.kernels._backend import backend_name
+
+logger = logging.getLogger(__name__)
+
+
+def seams() -> list[Seam]:
+    return [*forward_batch.seams(), *admission.seams(), *dspark.seams()]
+
+
+def prepare(runner: Any) -> None:
+    table = runner.req_to_token_pool
+    status.facts["backend"] = backend_name(table.req_to_token)
+    status.facts.setdefault("active", False)
+    if reason := _why_stock(runner):
+        role = "draft model" if runner.is_draft_worker else "model"
+        logger.info("mm_resident: this %s runs on stock positions: %s", role, reason)
+    elif admission.pool_of(table) is None:
+        pool = admission.RequestPool(table)
+        check.check(len(pool.deltas), pool.deltas.device)
+        status.facts["active"] = True
+        logger.info(
+            "mm_resident: MRoPE positions come from a pool of %d slots on %s (%s backend)",
+            *(len(pool.deltas), pool.deltas.device, pool.backend),
+        )
+
+
+def _why_stock(runner: Any) -> str | None:
+    if not runner.model_config.model_is_mrope:
+        return "it does not use MRoPE"
+    if get_exec().deterministic.rl_on_policy_target is not None:
+        return "--rl-on-policy-target ignores the delta on purpose"
+    return None

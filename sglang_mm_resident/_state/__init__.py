@@ -1,0 +1,1 @@
+"""What stays on the device between steps. Nothing here imports SGLang."""

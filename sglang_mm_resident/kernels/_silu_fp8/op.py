@@ -1,0 +1,54 @@
+"""Batched SiLU-multiply with FP8 group quantisation."""
+
+import torch
+
+from sglang_mm_resident.kernels import _backend
+from sglang_mm_resident.kernels._silu_fp8.launch import launch
+from sglang_mm_resident.kernels._silu_fp8.spec import (
+    Quantised,
+    Spec,
+    check_inputs,
+    check_outputs,
+    empty_outputs,
+)
+from sglang_mm_resident.kernels._silu_fp8.twin import twin
+
+
+def silu_mul_fp8_quant(
+    x: torch.Tensor,
+    tokens_per_expert: torch.Tensor,
+    *,
+    group_size: int = 128,
+    scale_format: str = "fp32",
+    scale_layout: str = "deepgemm",
+    fp8_dtype: torch.dtype = torch.float8_e4m3fn,
+    alpha: float | None = None,
+    limit: float | None = None,
+    limit_after_silu: bool = False,
+    out: Quantised | None = None,
+) -> Quantised:
+    """Quantises silu(gate) * up to FP8, with one scale per group. Returns (codes, scales).
+
+    `x` is (E, T, 2H), gate then up. Only the first `tokens_per_expert[e]` rows of expert e are
+    computed; the other rows of the outputs are left as they were. The counts stay on the device,
+    where they are clamped to [0, T].
+
+    Codes are (E, T, H). Scales are (E, T, H / group_size) float32 for "fp32", the same rounded up
+    to powers of two for "ue8m0", or those exponents four to an int32 for "ue8m0_packed". They
+    are column-major, with T padded to a multiple of 4 for "deepgemm" and unpadded for
+    "column_major". Scales passed in `out` may have any layout.
+
+    `limit` clamps up to [-limit, limit] and caps the gate, or with `limit_after_silu` caps
+    silu(gate). `alpha` selects GPT-OSS's gate * sigmoid(alpha * gate) * (up + 1).
+    """
+    spec = Spec(group_size, scale_format, fp8_dtype, alpha, limit, limit_after_silu)
+    check_inputs(x, tokens_per_expert, spec, scale_layout)
+    if out is None:
+        out = empty_outputs(x, spec, scale_layout)
+    else:
+        check_outputs(out, x, spec)
+    codes, scales = out
+    if x.numel():
+        run = launch if _backend.uses_triton(x) else twin
+        run(x, tokens_per_expert, codes, scales, spec)
+    return codes, scales
