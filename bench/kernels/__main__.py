@@ -1,6 +1,6 @@
-"""Our Triton kernels beside their peers: static counts anywhere, and times where there is a GPU.
+"""Times our Triton kernels beside their peers on a GPU. Without one, times the torch twins.
 
-A suite is a module with `measure() -> Report` and `tune() -> {kernel: {shape: settings}}`.
+A suite is a module with `measure() -> Report`, and maybe `tune() -> {kernel: {shape: settings}}`.
 """
 
 import argparse
@@ -43,6 +43,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     if not args.check:
         return 0
     targets = [target for report in reports.values() for target in report.targets]
+    if not targets:
+        parser.error("--check: these suites have targets only on a GPU")
     *others, worst = sorted(targets, key=lambda target: -target.margin)
     print("", *others, f"worst: {worst}", sep="\n", file=sys.stderr if args.json else sys.stdout)
     return 0 if worst.met else 1
@@ -59,7 +61,8 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _tune(suites: list[ModuleType], path: str) -> None:
-    table = {kernel: shapes for suite in suites for kernel, shapes in suite.tune().items()}
+    tunable = [suite for suite in suites if hasattr(suite, "tune")]
+    table = {kernel: shapes for suite in tunable for kernel, shapes in suite.tune().items()}
     _tuning.save(path, torch.cuda.get_device_name(), table)
     print(f"Serve with {_tuning.VARIABLE}={Path(path).resolve()}")
 

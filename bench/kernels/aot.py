@@ -1,7 +1,7 @@
 """Compiles what a wrapper would launch, for a GPU that this machine need not have.
 
     (launch,) = capture(lambda: wrapper(*cpu_or_meta_tensors))
-    counts = launch.count("sm_90")
+    ptx = launch.compile("sm_90").asm["ptx"]
 
 The wrapper's real arguments go through Triton's own binder, so the kernel gets the alignment
 hints and specialisations of a real launch.
@@ -10,7 +10,7 @@ hints and specialisations of a real launch.
 import math
 import multiprocessing
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -23,14 +23,19 @@ from triton.runtime.interpreter import InterpretedFunction
 from triton.runtime.jit import JITFunction, create_function_from_signature
 
 from sglang_mm_resident.kernels import _backend
-
-from . import sass
+from sglang_mm_resident.kernels._chip import Chip
 
 TARGETS = {
     "sm_80": GPUTarget("cuda", 80, 32),
     "sm_90": GPUTarget("cuda", 90, 32),
     "sm_100": GPUTarget("cuda", 100, 32),
     "gfx942": GPUTarget("hip", "gfx942", 64),
+}
+CHIPS = {
+    "sm_80": Chip(108, 32),
+    "sm_90": Chip(132, 32, early_launch=True),
+    "sm_100": Chip(148, 32, early_launch=True),
+    "gfx942": Chip(304, 64, amd=True),
 }
 NVIDIA_TARGETS = tuple(name for name, target in TARGETS.items() if target.backend == "cuda")
 
@@ -64,12 +69,6 @@ class Launch:
             ASTSource(self.kernel, *source), target=TARGETS[target], options=vars(options)
         )
 
-    def count(self, target: str, trips: Sequence[float] = ()) -> sass.Counts:
-        """Totals over every warp of the launch. `trips` is as in `sass.Listing.count`."""
-        compiled = self.compile(target)
-        warps = self.programs * compiled.metadata.num_warps
-        return sass.disassemble(compiled.asm["cubin"]).count(warps, trips)
-
     def _bind(self, target: str) -> tuple[Any, ...]:
         if isinstance(self.kernel, InterpretedFunction):
             raise RuntimeError("cannot compile under TRITON_INTERPRET: use without_interpreter()")
@@ -88,7 +87,8 @@ def capture(call: Callable[[], object]) -> list[Launch]:
     with (
         mock.patch.object(JITFunction, "run", record),
         mock.patch.object(InterpretedFunction, "run", record),
-        # Sends our own wrappers down their Triton path, whatever the tensors' device.
+        # Sends our own wrappers down their Triton path, whatever the tensors' device, and
+        # keeps them from launching a compiled kernel directly.
         mock.patch.object(_backend, "INTERPRETING", True),
     ):
         call()

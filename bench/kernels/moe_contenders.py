@@ -7,19 +7,18 @@ from typing import Any
 
 import torch
 
-from sglang_mm_resident.kernels._silu_fp8.launch import Chip, Settings, launch
+from sglang_mm_resident.kernels._silu_fp8.launch import Settings, launch
 from sglang_mm_resident.kernels._silu_fp8.spec import SMALLEST_PEAK, Spec, empty_outputs
 
 from .mrope_contenders import vllm_mrope
 from .timing import Call
 
 GROUP_SIZE = 128
-# Static figures are for this chip, whatever the machine has.
-H100 = Chip(multiprocessors=132, warp_lanes=32)
-UNTUNED = Settings(warps=4, stages=1, most_blocks=1)
-OURS, OURS_PACKED, OURS_UNTUNED = "ours", "ours, packed UE8M0", "ours, untuned"
+OURS, OURS_PACKED = "ours", "ours, packed UE8M0"
 SGLANG, SGLANG_CUDA = "SGLang Triton", "SGLang CUDA"
-VLLM, VLLM_UNTUNED, VLLM_CUDA = "vLLM Triton", "vLLM Triton, untuned", "vLLM CUDA"
+# The server tells that kernel the mean count where it knows it, which sizes the grid.
+SGLANG_CUDA_TOLD = "SGLang CUDA, told the mean"
+VLLM, VLLM_CUDA = "vLLM Triton", "vLLM CUDA"
 EVEN, SKEWED = "even", "skewed"
 
 
@@ -49,55 +48,49 @@ SHAPES = (WIDE, QWEN3)
 
 class Inputs:
     def __init__(self, shape: Shape, device: str) -> None:
-        self.shape = shape
+        self.shape, self.mean = shape, 0
         size = (shape.experts, shape.capacity, 2 * shape.hidden)
         self.x = torch.randn(size, dtype=torch.bfloat16, device=device)
         self.counts = torch.zeros(shape.experts, dtype=torch.int32, device=device)
         self.codes, self.scales = empty_outputs(self.x, Spec())
 
     def route(self, mean: int, routing: str) -> None:
+        self.mean = mean
         self.counts.copy_(torch.tensor(self.shape.counts(mean, routing)))
 
     def ours(self, settings: Settings | None = None, scale_format: str = "fp32") -> Call:
         spec = Spec(scale_format=scale_format)
         scales = empty_outputs(self.x, spec)[1] if spec.packed else self.scales
-        chip = H100 if self.x.is_meta else None
         tensors = (self.x, self.counts, self.codes, scales)
-        return functools.partial(launch, *tensors, spec, settings, chip)
+        return functools.partial(launch, *tensors, spec, settings)
 
-    def triton_contenders(self) -> dict[str, Call]:
+    def contenders(self) -> dict[str, Call]:
+        """For plain SiLU on NVIDIA, both servers run their CUDA kernels."""
         from sglang.kernels.ops.moe.ep_moe_kernels import silu_and_mul_masked_post_quant_fwd
+        from sglang.kernels.ops.quantization.per_token_group_quant import per_token_group_quant
 
+        # This one writes row-major scales. Their transpose for DeepGEMM is not timed.
         row_major = self.scales.new_empty(self.scales.shape)
-        stock_arguments = (self.x, self.codes, row_major, GROUP_SIZE, self.counts)
+        triton_arguments = (self.x, self.codes, row_major, GROUP_SIZE, self.counts)
+        tensors = (self.x, self.codes, self.scales)
+        cuda = functools.partial(
+            per_token_group_quant, *tensors, fuse_silu_and_mul=True, masked_m=self.counts
+        )
         calls: dict[str, Call] = {
             OURS: self.ours(),
             OURS_PACKED: self.ours(scale_format="ue8m0_packed"),
-            OURS_UNTUNED: self.ours(UNTUNED),
-            SGLANG: functools.partial(silu_and_mul_masked_post_quant_fwd, *stock_arguments),
+            SGLANG: functools.partial(silu_and_mul_masked_post_quant_fwd, *triton_arguments),
+            SGLANG_CUDA: cuda,
+            SGLANG_CUDA_TOLD: functools.partial(cuda, expected_m=self.mean),
         }
         if vllm_moe():
-            calls[VLLM] = functools.partial(self._vllm_triton, warps=1, stages=4)
-            calls[VLLM_UNTUNED] = functools.partial(self._vllm_triton, warps=4, stages=1)
-        return calls
-
-    def cuda_contenders(self) -> dict[str, Call]:
-        """What each server runs for plain SiLU on an NVIDIA GPU."""
-        from sglang.kernels.ops.quantization.per_token_group_quant import per_token_group_quant
-
-        tensors = (self.x, self.codes, self.scales)
-        calls: dict[str, Call] = {
-            SGLANG_CUDA: functools.partial(
-                per_token_group_quant, *tensors, fuse_silu_and_mul=True, masked_m=self.counts
-            )
-        }
-        if vllm_moe():
+            calls[VLLM] = self._vllm_triton
             wrapper = vllm_moe().persistent_masked_m_silu_mul_quant
             calls[VLLM_CUDA] = functools.partial(wrapper, self.x, self.counts)
         return calls
 
-    def _vllm_triton(self, warps: int, stages: int) -> None:
-        """Its wrapper would pick the CUDA kernel on NVIDIA, and has no untuned settings."""
+    def _vllm_triton(self) -> None:
+        """Its wrapper would pick the CUDA kernel on NVIDIA."""
         tensors = (self.x, self.codes, self.scales, self.counts)
         grid = (self.shape.experts * self.shape.hidden // GROUP_SIZE,)
         vllm_moe()._silu_mul_fp8_quant_deep_gemm[grid](
@@ -111,8 +104,8 @@ class Inputs:
             ceil_ue8m0=False,
             clamp_limit=None,
             BLOCK=GROUP_SIZE,
-            NUM_STAGES=stages,
-            num_warps=warps,
+            NUM_STAGES=4,
+            num_warps=1,
         )
 
 

@@ -1,104 +1,114 @@
-"""The MRoPE suite: ours beside SGLang's Triton kernel, vLLM's and plain torch."""
+"""The MRoPE suite: ours beside SGLang's kernels, vLLM's and plain torch."""
 
 import dataclasses
 import functools
-import math
-from collections.abc import Callable, Iterator, Sequence
+import statistics
+from collections.abc import Iterator, Sequence
 from importlib.metadata import version
 
 import torch
 
-from sglang_mm_resident.kernels._mrope import launch as mrope_launch
-from sglang_mm_resident.kernels._mrope import op as mrope_op
+from sglang_mm_resident.kernels._mrope import launch
+from sglang_mm_resident.kernels._mrope.op import checked_call
 
 from ..targets import Target
-from . import aot, timing
-from .mrope_contenders import (
-    OURS,
-    QWEN3,
-    QWEN25_7B,
-    QWEN25_32B,
-    SGLANG,
-    SHAPES,
-    TORCH,
-    Inputs,
-    Shape,
-    vllm_mrope,
-)
-from .report import Report, Row, count_columns
-from .sass import Counts
+from . import timing
+from .mrope_contenders import OURS, SGLANG, SHAPES, TORCH, Inputs, Shape, vllm_mrope
+from .report import Report
+from .timing import Timing
 
-TOKENS = (1, 32, 512, 8192)
-# The most of SGLang's (warp instructions, global loads) that ours may take on sm_90.
-LIMITS = {QWEN25_7B: (1, 1 / 3), QWEN25_32B: (1, 1 / 3), QWEN3: (1 / 2, 1 / 10)}
+TOKENS = (1, 32, 256, 8192)
+DECODE_TOKENS = 256  # up to here, a launch costs more than its bytes
+# The most of SGLang's time that ours may take.
+EACH, IN_GEOMETRIC_MEAN, FUSED, ON_THE_HOST = 1.0, 0.9, 0.6, 1.0
 TWIN_SPEEDUP = 1.5
-_WARP_VECTOR_BYTES = 32 * 16
+
+Times = dict[tuple[Shape, int], dict[str, Timing]]
 
 
 def measure() -> Report:
     report = Report()
-    count(report, aot.NVIDIA_TARGETS)
-    time_twin(report)
     if torch.cuda.is_available():
         time_on_gpu(report, TOKENS)
+        time_after_projection(report, [tokens for tokens in TOKENS if tokens <= DECODE_TOKENS])
+        time_on_host(report)
+    else:
+        time_twin(report)
+        report.notes.append("There is no GPU, so the MRoPE kernel is not timed.")
     packages = ["sglang", "triton", "torch"] + ["vllm"] * bool(vllm_mrope())
     report.notes.append(", ".join(f"{name} {version(name)}" for name in packages))
-    report.notes.append(
-        "vLLM's counts leave out the gather and the copies that it launches before its kernel."
-        if vllm_mrope()
-        else "vLLM is not installed, so it is left out."
-    )
     return report
 
 
-def count(report: Report, targets: Sequence[str]) -> None:
-    for target in targets:
-        rows = report.tables[f"MRoPE on {target}, bf16: static counts per token, not times"] = []
-        for shape in SHAPES:
-            counts = _counts(shape, target)
-            rows += _count_rows(shape, counts)
-            if target == "sm_90":
-                report.targets += count_targets(shape, counts)
+def time_on_gpu(report: Report, token_counts: Sequence[int]) -> None:
+    times = {
+        (shape, tokens): timing.on_gpu(Inputs(shape, tokens, "cuda").contenders())
+        for shape in SHAPES
+        for tokens in token_counts
+    }
+    report.tables[f"MRoPE on {torch.cuda.get_device_name()}, bf16: graph replay, back to back"] = [
+        {"shape": shape.name, "tokens": tokens, "kernel": name}
+        | timing.gpu_columns(each, 2 * tokens * shape.rotated_bytes)
+        | {"time / SGLang's": each.median / by_name[_peer_of(name)].median}
+        for (shape, tokens), by_name in times.items()
+        for name, each in by_name.items()
+    ]
+    report.targets += gpu_targets(times)
 
 
-def _counts(shape: Shape, target: str) -> dict[str, list[Counts]]:
-    """For each Triton contender, the per-token counts of what it launches at each of TOKENS."""
-    counts: dict[str, list[Counts]] = {}
-    for tokens in TOKENS:
-        for name, call in Inputs(shape, tokens, "meta").contenders().items():
-            if name != TORCH:
-                (launch,) = aot.capture(call)
-                counts.setdefault(name, []).append(launch.count(target).per(tokens))
-    return counts
+def _peer_of(name: str) -> str:
+    return name.replace(OURS, SGLANG) if name.startswith((OURS, SGLANG)) else SGLANG
 
 
-def _count_rows(shape: Shape, counts: dict[str, list[Counts]]) -> Iterator[Row]:
-    """Token counts with equal figures share a row."""
-    for name, series in counts.items():
-        for index, each in enumerate(series):
-            if each not in series[:index]:
-                tokens = [n for n, other in zip(TOKENS, series, strict=True) if other == each]
-                yield {"shape": shape.name, "kernel": name, "tokens": tokens} | count_columns(each)
+def gpu_targets(times: Times) -> Iterator[Target]:
+    ratios = []
+    for (shape, tokens), by_name in times.items():
+        label, fusion = f"MRoPE, {shape.name}, {tokens} tokens", shape.fusions[-1]
+        ratios.append(by_name[OURS].median / by_name[SGLANG].median)
+        yield Target(f"{label}, time / SGLang's", ratios[-1], EACH)
+        if tokens <= DECODE_TOKENS:
+            ratio = by_name[OURS + fusion].median / by_name[SGLANG + fusion].median
+            yield Target(f"{label},{fusion}, time / SGLang's", ratio, FUSED)
+    mean = statistics.geometric_mean(ratios)
+    yield Target("MRoPE, geometric mean of time / SGLang's", mean, IN_GEOMETRIC_MEAN)
 
 
-def count_targets(shape: Shape, counts: dict[str, list[Counts]]) -> Iterator[Target]:
-    """Each figure is the worst over the token counts."""
-    label = f"MRoPE, {shape.name}, sm_90"
-    if shape in LIMITS:
-        pairs = list(zip(counts[OURS], counts[SGLANG], strict=True))
-        ratio = max(ours.instructions / stock.instructions for ours, stock in pairs)
-        yield Target(f"{label}, instructions / SGLang's", ratio, LIMITS[shape][0])
-        ratio = max(sum(ours.loads.values()) / sum(stock.loads.values()) for ours, stock in pairs)
-        yield Target(f"{label}, loads / SGLang's", ratio, LIMITS[shape][1])
-    variants = [each for name in counts if name.startswith(OURS) for each in counts[name]]
-    needed = math.ceil(shape.rotated_bytes / _WARP_VECTOR_BYTES)
-    narrow = max(
-        max(needed - each.loads.get(128, 0), 0)
-        + sum(n for bits, n in each.stores.items() if bits < 128)
-        for each in variants
-    )
-    yield Target(f"{label}, accesses to q and k under 128 bits", narrow, 0)
-    yield Target(f"{label}, spill bytes", max(each.spill_bytes for each in variants), 0)
+def time_after_projection(report: Report, token_counts: Sequence[int]) -> None:
+    """Back to back, each launch of ours overlaps the last. In a model it follows a GEMM."""
+    rows = report.tables["MRoPE after the qkv projection: microseconds added to it"] = []
+    for shape in SHAPES:
+        for tokens in token_counts:
+            inputs = Inputs(shape, tokens, "cuda")
+            project, calls = _projection(inputs), inputs.contenders()
+            names = [side + fusion for fusion in ("", shape.fusions[-1]) for side in (OURS, SGLANG)]
+            layers = {name: functools.partial(_in_turn, project, calls[name]) for name in names}
+            alone, *others = timing.on_gpu({"projection": project, **layers}).values()
+            columns = (OURS, SGLANG, f"{OURS}, fused", f"{SGLANG}, the same work")
+            added = {name: x.median - alone.median for name, x in zip(columns, others, strict=True)}
+            rows.append({"shape": shape.name, "tokens": tokens, "projection": alone.median} | added)
+
+
+def _projection(inputs: Inputs) -> timing.Call:
+    (tokens, width), hidden = inputs.qkv.shape, inputs.shape.hidden
+    states = inputs.qkv.new_empty(tokens, hidden).normal_()
+    weight = inputs.qkv.new_empty(width, hidden).normal_(std=hidden**-0.5)
+    return functools.partial(torch.mm, states, weight.T, out=inputs.qkv)
+
+
+def _in_turn(*calls: timing.Call) -> None:
+    for call in calls:
+        call()
+
+
+def time_on_host(report: Report) -> None:
+    rows = report.tables["MRoPE, 32 tokens: host microseconds of an eager call"] = []
+    for shape in SHAPES:
+        calls = Inputs(shape, 32, "cuda").eager_contenders()
+        times = {name: each.median for name, each in timing.on_host(calls).items()}
+        rows.append({"shape": shape.name} | times)
+        ratio = max(time / times[SGLANG] for name, time in times.items() if name != SGLANG)
+        name = f"MRoPE, {shape.name}, host time / SGLang's"
+        report.targets.append(Target(name, ratio, ON_THE_HOST))
 
 
 def time_twin(report: Report, tokens_in_all: int = 32768) -> None:
@@ -115,38 +125,23 @@ def time_twin(report: Report, tokens_in_all: int = 32768) -> None:
             report.targets.append(Target(name, stock / ours, TWIN_SPEEDUP, at_least=True))
 
 
-def time_on_gpu(report: Report, token_counts: Sequence[int]) -> None:
-    rows = report.tables[f"MRoPE on {torch.cuda.get_device_name()}, bf16: graph replay"] = []
-    for shape in SHAPES:
-        for tokens in token_counts:
-            calls = Inputs(shape, tokens, "cuda").contenders()
-            times = {name: timing.on_gpu(call) for name, call in calls.items()}
-            for name, each in times.items():
-                row = {"shape": shape.name, "tokens": tokens, "kernel": name}
-                row |= timing.gpu_columns(each, 2 * tokens * shape.rotated_bytes)
-                rows.append(row | {"time / SGLang's": each.median / times[SGLANG].median})
-
-
 def tune(
-    cost: Callable[[timing.Call], float] = lambda call: timing.on_gpu(call).median,
-    device: str = "cuda",
-    shapes: Sequence[Shape] = SHAPES,
+    device: str = "cuda", shapes: Sequence[Shape] = SHAPES
 ) -> dict[str, dict[str, dict[str, int]]]:
     """One setting must serve every token count, so the best geometric mean over TOKENS wins."""
     table = {}
+    candidates = [launch.Settings(warps) for warps in launch.WARP_CHOICES]
     for shape in (split for whole in shapes for split in _tensor_parallel_splits(whole)):
-        sizes = [Inputs(shape, tokens, device).our_keywords().values() for tokens in TOKENS]
-        for variant in zip(*sizes, strict=True):
-            calls = [mrope_op.checked_call(**keywords) for keywords in variant]
-            costs = {
-                settings: math.prod(
-                    cost(functools.partial(mrope_launch.rotate, *call, settings)) for call in calls
-                )
-                for settings in map(mrope_launch.Settings, mrope_launch.WARP_CHOICES)
-            }
-            key = mrope_launch.table_key(calls[0][1])
-            table[key] = dataclasses.asdict(min(costs, key=costs.__getitem__))
-    return {"mrope": table}
+        sizes = [Inputs(shape, tokens, device) for tokens in TOKENS]
+        for fusion in ("", *shape.fusions):
+            times = []
+            for inputs in sizes:
+                tensors, geometry, eps = checked_call(**inputs.our_keywords(fusion))
+                plans = {each: launch.plan(tensors, geometry, eps, each) for each in candidates}
+                calls = {each: functools.partial(plans[each], *tensors) for each in candidates}
+                times.append(timing.on_gpu(calls))
+            table[launch.table_key(geometry)] = dataclasses.asdict(timing.fastest(times))
+    return {launch.TABLE_NAME: table}
 
 
 def _tensor_parallel_splits(shape: Shape) -> Iterator[Shape]:

@@ -11,17 +11,20 @@ from unittest import mock
 import torch
 
 from sglang_mm_resident.kernels import apply_mrope
+from sglang_mm_resident.kernels._mrope.op import Rotation
 
 from .timing import Call
 
 HEAD_SIZE = 128
 CACHE_ROWS = 32768
 OURS, SGLANG, VLLM, TORCH = "ours", "SGLang", "vLLM", "plain torch"
+NORM, KV_WRITE = " + norm", " + KV write"
 
 
 @dataclass(frozen=True)
 class Shape:
     name: str
+    hidden: int
     q_heads: int
     k_heads: int
     sections: tuple[int, int, int]
@@ -34,15 +37,20 @@ class Shape:
         return 2 * sum(self.sections)
 
     @property
+    def fusions(self) -> tuple[str, ...]:
+        """What the server can add to the rotation, as suffixes of a contender's name."""
+        return (NORM, NORM + KV_WRITE) if self.has_norm else (KV_WRITE,)
+
+    @property
     def rotated_bytes(self) -> int:
         """Of one token's q and k, in bf16."""
         return 2 * (self.q_heads + self.k_heads) * self.rotary
 
 
-QWEN25_7B = Shape("Qwen2.5-VL-7B", 28, 4, (16, 24, 24))
-QWEN25_32B = Shape("Qwen2.5-VL-32B tp 2", 20, 4, (16, 24, 24))
-QWEN3 = Shape("Qwen3-VL-8B", 32, 8, (24, 20, 20), interleaved=True, has_norm=True)
-GLM = Shape("GLM-4.1V", 32, 2, (8, 12, 12), neox=False)
+QWEN25_7B = Shape("Qwen2.5-VL-7B", 3584, 28, 4, (16, 24, 24))
+QWEN25_32B = Shape("Qwen2.5-VL-32B tp 2", 5120, 20, 4, (16, 24, 24))
+QWEN3 = Shape("Qwen3-VL-8B", 4096, 32, 8, (24, 20, 20), interleaved=True, has_norm=True)
+GLM = Shape("GLM-4.1V", 4096, 32, 2, (8, 12, 12), neox=False)
 SHAPES = (QWEN25_7B, QWEN25_32B, QWEN3, GLM)
 
 
@@ -54,46 +62,61 @@ class Inputs:
     ) -> None:
         self.shape = shape
         widths = [HEAD_SIZE * heads for heads in (shape.q_heads, shape.k_heads, shape.k_heads)]
-        qkv = torch.randn(tokens, sum(widths), dtype=dtype, device=device)
-        self.q, self.k, self.v = qkv.split(widths, dim=1)
+        self.qkv = torch.randn(tokens, sum(widths), dtype=dtype, device=device)
+        self.q, self.k, self.v = self.qkv.split(widths, dim=1)
         self.positions = torch.randint(CACHE_ROWS, (3, tokens), device=device)
         self.stock = _stock_layer(shape.sections, shape.interleaved, shape.neox, dtype, device)
+        self.q_weight, self.k_weight = torch.rand(2, HEAD_SIZE, dtype=dtype, device=device) + 0.5
+        self.keys, self.values = self.qkv.new_zeros(2, tokens + 1, widths[1])
+        self.slots = 1 + torch.randperm(tokens, device=device)
 
     def contenders(self) -> dict[str, Call]:
         """Plain torch is SGLang's native path, and returns q and k; the rest work in place."""
-        arguments = (self.positions, self.q, self.k)
-        calls: dict[str, Call] = {
-            name: functools.partial(apply_mrope, **keywords)
-            for name, keywords in self.our_keywords().items()
-        }
-        calls[SGLANG] = functools.partial(self.stock.forward_triton, *arguments)
+        calls: dict[str, Call] = {}
+        for fusion in ("", *self.shape.fusions):
+            calls[OURS + fusion] = functools.partial(apply_mrope, **self.our_keywords(fusion))
+            calls[SGLANG + fusion] = functools.partial(self._sglang, fusion)
         if vllm_mrope():
             calls[VLLM] = self._vllm
-        calls[TORCH] = functools.partial(self.stock.forward_native, *arguments)
+        calls[TORCH] = functools.partial(self.stock.forward_native, self.positions, self.q, self.k)
         return calls
 
-    def our_keywords(self) -> dict[str, dict[str, Any]]:
-        """The arguments of `apply_mrope`: alone, and with each fusion that the server can add."""
-        shape, name, tokens = self.shape, OURS, len(self.q)
-        keywords = {
-            "q": self.q,
-            "k": self.k,
-            "positions": self.positions,
-            "cos_sin_cache": self.stock.cos_sin_cache,
-            "head_size": HEAD_SIZE,
-            "sections": shape.sections,
-            "interleaved": shape.interleaved,
-            "neox": shape.neox,
+    def eager_contenders(self) -> dict[str, Call]:
+        """The rotation alone, as each server calls it, and through our public function."""
+        tensors = (self.q, self.k, self.positions, self.stock.cos_sin_cache)
+        return {
+            OURS: functools.partial(Rotation(**self._layout), *tensors),
+            "apply_mrope": functools.partial(apply_mrope, *tensors, **self._layout),
+            SGLANG: functools.partial(self.stock.forward_triton, self.positions, self.q, self.k),
         }
-        variants = {name: keywords}
-        if shape.has_norm:
-            name += " + norm"
-            q_weight, k_weight = self.q.new_ones(2, HEAD_SIZE)
-            variants[name] = keywords | {"q_norm_weight": q_weight, "k_norm_weight": k_weight}
-        keys, values = self.q.new_empty(2, tokens + 1, shape.k_heads, HEAD_SIZE)
-        slots = torch.arange(1, tokens + 1, device=self.q.device)
-        kv_write = {"v": self.v, "key_buffer": keys, "value_buffer": values, "slots": slots}
-        return variants | {f"{name} + KV write": variants[name] | kv_write}
+
+    def our_keywords(self, fusion: str) -> dict[str, Any]:
+        keywords = self._layout | {"q": self.q, "k": self.k, "positions": self.positions}
+        keywords["cos_sin_cache"] = self.stock.cos_sin_cache
+        if NORM in fusion:
+            keywords |= {"q_norm_weight": self.q_weight, "k_norm_weight": self.k_weight}
+        if KV_WRITE in fusion:
+            keywords |= {"key_buffer": self.keys, "value_buffer": self.values}
+            keywords |= {"v": self.v, "slots": self.slots}
+        return keywords
+
+    @property
+    def _layout(self) -> dict[str, Any]:
+        names = ("sections", "interleaved", "neox")
+        return {"head_size": HEAD_SIZE} | {name: getattr(self.shape, name) for name in names}
+
+    def _sglang(self, fusion: str) -> None:
+        """The kernels that a stock server runs on CUDA, in its order."""
+        if NORM in fusion:
+            from sglang.kernels.ops.layernorm.norm import fused_inplace_qknorm
+
+            q, k = (x.unflatten(1, (-1, HEAD_SIZE)) for x in (self.q, self.k))
+            fused_inplace_qknorm(q, k, self.q_weight, self.k_weight)
+        self.stock.forward_triton(self.positions, self.q, self.k)
+        if KV_WRITE in fusion:
+            from sglang.kernels.ops.kvcache.kvcache import store_cache
+
+            store_cache(self.k, self.v, self.keys, self.values, self.slots)
 
     def _vllm(self) -> None:
         # Its kernel takes rows that are already gathered, so its layer gathers them first.

@@ -4,10 +4,10 @@ SGLANG_MM_RESIDENT_TUNING names the file. A kernel keeps its built-in settings f
 the table lacks. Nothing is tuned while serving, and no setting depends on the token count.
 """
 
-import dataclasses
 import functools
 import json
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -16,19 +16,26 @@ VERSION = 1
 
 # Kernel name -> shape -> setting -> value.
 Table = dict[str, dict[str, dict[str, int]]]
-Settings = TypeVar("Settings", bound=Any)
+Settings = TypeVar("Settings", bound=type)
+
+_settings_classes: dict[str, Any] = {}
 
 
-def tuned(kernel: str, shape: str, built_in: Settings) -> Settings:
-    """The dataclass `built_in`, with whatever the table has for this kernel and shape."""
+def settings_of(kernel: str) -> Callable[[Settings], Settings]:
+    """Declares a kernel's name in the table. The class has its defaults, and checks its values."""
+
+    def declare(settings: Settings) -> Settings:
+        _settings_classes[kernel] = settings
+        return settings
+
+    return declare
+
+
+def tuned(kernel: str, shape: str) -> Any:
+    """The kernel's settings, with whatever the table has for this shape."""
     path = os.environ.get(VARIABLE)
-    entry = load(path).get(kernel, {}).get(shape) if path else None
-    if not entry:
-        return built_in
-    try:
-        return dataclasses.replace(built_in, **entry)
-    except (TypeError, ValueError) as error:
-        raise ValueError(f"{VARIABLE}: {path}: {kernel}, {shape}: {error}") from None
+    entry = load(path).get(kernel, {}).get(shape, {}) if path else {}
+    return _settings_classes[kernel](**entry)
 
 
 @functools.cache
@@ -36,7 +43,7 @@ def load(path: str) -> Table:
     try:
         # From bytes, json detects the encoding and accepts a byte order mark.
         document = json.loads(Path(path).read_bytes())
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, RecursionError) as error:
         raise ValueError(f"{VARIABLE}: cannot read {path}: {error}") from None
     version = document.get("version") if isinstance(document, dict) else None
     if version != VERSION:
@@ -44,12 +51,25 @@ def load(path: str) -> Table:
             f"{VARIABLE}: {path} has version {version!r}, but this release reads version {VERSION}"
         )
     _check(document.get("kernels"), f"{VARIABLE}: {path}: kernels", depth=3)
+    for kernel, shapes in document["kernels"].items():
+        _check_settings(kernel, shapes, f"{VARIABLE}: {path}")
     return document["kernels"]
 
 
 def save(path: str, gpu: str, table: Table) -> None:
     document = {"version": VERSION, "gpu": gpu, "kernels": table}
     Path(path).write_text(json.dumps(document, indent=2) + "\n")
+
+
+def _check_settings(kernel: str, shapes: dict[str, dict[str, int]], where: str) -> None:
+    if kernel not in _settings_classes:
+        names = " and ".join(map(repr, _settings_classes))
+        raise ValueError(f"{where}: no kernel is named {kernel!r}; there are {names}")
+    for shape, entry in shapes.items():
+        try:
+            _settings_classes[kernel](**entry)
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"{where}: {kernel}, {shape}: {error}") from None
 
 
 def _check(node: object, where: str, depth: int) -> None:

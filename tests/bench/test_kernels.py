@@ -1,6 +1,5 @@
-"""`python -m bench.kernels`: its counting, its MRoPE suite and its command line."""
+"""`python -m bench.kernels`: its contenders, its targets, its tuning and its command line."""
 
-import dataclasses
 import json
 import math
 
@@ -8,41 +7,22 @@ import pytest
 import torch
 
 from bench.kernels import __main__ as command
-from bench.kernels import aot, mrope, sass
+from bench.kernels import aot, moe, moe_contenders, mrope, timing
 from bench.kernels.mrope_contenders import OURS, QWEN3, SGLANG, SHAPES, TORCH, Inputs
 from bench.kernels.report import Report
 from bench.targets import Target
 from sglang_mm_resident.kernels import _backend
+from sglang_mm_resident.kernels._silu_fp8.launch import Settings
 
-DUMP = """
-  REG:24 STACK:8 SHARED:0 LOCAL:0
-        /*0000*/                   LDG.E.64 R2, desc[UR4][R2.64] ;   /* 0x0000000402027981 */
-                                                                     /* 0x000ea2000c1e1b00 */
-        /*0010*/              @!P0 LDG.E.U16 R4, desc[UR4][R2.64] ;
-        /*0020*/                   STG.E.128 desc[UR4][R2.64], R4 ;
-        /*0030*/               @P1 BRA 0x20 ;
-        /*0040*/                   BRA.U !UP0, 0x10 ;
-        /*0050*/                   STG.E desc[UR4][R2.64], R4 ;
-        /*0060*/                   EXIT ;
-        /*0070*/                   BRA 0x70;
-        /*0080*/                   NOP;
-"""
+FUSED = QWEN3.fusions[-1]
 
 
-def test_counts_multiply_out_warps_and_nested_loops():
-    counts = sass.parse(DUMP).count(warps=2, trips=(3, 5))
-    assert counts == sass.Counts(
-        instructions=2 * (3 + 3 * (2 + 5 * 2)),
-        loads={16: 6, 64: 2},
-        stores={32: 2, 128: 30},
-        registers=24,
-        spill_bytes=8,
-    )
+def timed(microseconds):
+    return {name: timing.Timing(each, each, each) for name, each in microseconds.items()}
 
 
-def test_a_loop_is_never_silently_counted_once():
-    with pytest.raises(ValueError, match="2 loops, but 0 trip counts"):
-        sass.parse(DUMP).count()
+def missed(targets):
+    return [target.name for target in targets if not target.met]
 
 
 @pytest.mark.parametrize("shape", SHAPES, ids=lambda shape: shape.name)
@@ -57,55 +37,84 @@ def test_the_contenders_compute_the_same_thing(shape, device):
         inputs.k.copy_(original[1])
 
 
-def count_on_sm_90():
-    report = Report()
-    mrope.count(report, ["sm_90"])
-    return report
-
-
-def test_the_mrope_kernel_meets_its_static_targets():
-    report = aot.without_interpreter(count_on_sm_90)
-    assert len(report.targets) == 14
-    assert [str(target) for target in report.targets if not target.met] == []
-    (rows,) = report.tables.values()
-    assert [row["tokens"] for row in rows if row["kernel"] == OURS] == [[1, 32, 512, 8192]] * 4
+@pytest.mark.gpu
+@pytest.mark.parametrize("shape", SHAPES, ids=lambda shape: shape.name)
+def test_the_fused_contenders_compute_the_same_thing(shape):
+    results = []
+    for side in (OURS, SGLANG):
+        torch.manual_seed(0)
+        inputs = Inputs(shape, 5, "cuda", torch.float16)
+        inputs.contenders()[side + shape.fusions[-1]]()
+        results.append((inputs.qkv, inputs.keys, inputs.values))
+    # SGLang rounds the norm, both products and their sum. Values are under 8, in steps of 2**-8.
+    torch.testing.assert_close(*results, rtol=0, atol=3 * 2**-8)
 
 
 @pytest.mark.parametrize(
-    ("change", "missed"),
+    ("tokens", "change", "miss"),
     [
-        ({}, []),
-        ({"instructions": 801}, ["instructions / SGLang's"]),
-        ({"loads": {16: 11, 128: 20}}, ["loads / SGLang's"]),
-        ({"loads": {64: 2, 128: 19}}, ["accesses to q and k under 128 bits"]),
-        ({"stores": {64: 40}}, ["accesses to q and k under 128 bits"]),
-        ({"spill_bytes": 4}, ["spill bytes"]),
+        (1, {}, None),
+        (1, {OURS: 1.01}, "1 tokens, time"),
+        (8192, {OURS: 1.01}, "8192 tokens, time"),
+        (32, {OURS + FUSED: 1.21}, "32 tokens, + norm + KV write"),
+        (8192, {OURS + FUSED: 1.9}, None),
+        (None, {OURS: 0.91}, "geometric mean"),
     ],
 )
-def test_each_static_target_can_fail_at_one_token_count(change, missed):
-    good = sass.Counts(800, {16: 10, 128: 20}, {128: 20}, 96, 0)
-    stock = sass.Counts(1600, {16: 300}, {128: 20}, 48, 0)
-    counts = {OURS: [good, dataclasses.replace(good, **change)], SGLANG: [stock, stock]}
-    targets = mrope.count_targets(QWEN3, counts)
-    assert [target.name.split(", ")[-1] for target in targets if not target.met] == missed
+def test_each_mrope_target_can_be_missed(tokens, change, miss):
+    good = {OURS: 0.8, SGLANG: 1, OURS + FUSED: 1.2, SGLANG + FUSED: 2}
+    times = {
+        (QWEN3, n): timed(good | change if tokens in (n, None) else good) for n in mrope.TOKENS
+    }
+    assert [miss in name for name in missed(mrope.gpu_targets(times))] == [True] * bool(miss)
 
 
-def test_tuning_keeps_the_cheapest_setting_for_each_split_and_fusion():
-    def cost(call):
-        (launch,) = aot.capture(call)
-        return 1 + abs(math.log2(launch.kwargs["num_warps"] / 4))
+@pytest.mark.parametrize(
+    ("change", "miss"),
+    [
+        ({}, None),
+        ({moe.SGLANG: 97}, "SGLang's fastest"),
+        ({moe.SGLANG_CUDA_TOLD: 97}, "SGLang's fastest"),
+        ({moe.SGLANG_CUDA: 899}, "speed-up"),
+    ],
+)
+def test_each_moe_target_can_be_missed(change, miss):
+    good = {OURS: 100, moe.SGLANG: 98, moe.SGLANG_CUDA: 900, moe.SGLANG_CUDA_TOLD: 98}
+    targets = moe.targets(moe.WIDE, 32, moe.SKEWED, timed(good | change))
+    assert [miss in name for name in missed(targets)] == [True] * bool(miss)
 
-    table = mrope.tune(cost, "meta", [QWEN3])["mrope"]
+
+@pytest.fixture
+def clock(monkeypatch):
+    """Stands in for the GPU's clock, with a function of each launch."""
+
+    def use(cost):
+        def on_gpu(calls):
+            return timed({name: cost(*aot.capture(call)) for name, call in calls.items()})
+
+        monkeypatch.setattr(timing, "on_gpu", on_gpu)
+
+    return use
+
+
+def test_mrope_tuning_keeps_the_fastest_setting_for_each_split_and_fusion(clock):
+    clock(lambda launch: 1 + abs(math.log2(launch.kwargs["num_warps"] / 2)))
+    table = mrope.tune("meta", [QWEN3])["mrope"]
     assert len(table) == 4 * 3
     assert "heads=4/1 size=128 rotary=128 neox 16-bit norm kv" in table
-    assert all(settings == {"warps": 4} for settings in table.values())
+    assert all(settings == {"warps": 2} for settings in table.values())
+
+
+def test_moe_tuning_keeps_the_fastest_settings(clock):
+    clock(lambda launch: launch.programs * (1 + abs(launch.kwargs["STAGES"] - 2)))
+    assert moe.best_settings(moe.WIDE, "meta") == Settings(1, 2, 4, 8)
 
 
 @pytest.fixture
 def run(monkeypatch, capsys):
     def run(value, *arguments):
-        targets = [Target("speed-up", value, 2, at_least=True), Target("spills", 0, 0)]
-        report = Report({"A table": [{"kernel": "ours", "loads": {128: 16.0}}]}, targets)
+        targets = [Target("speed-up", value, 2, at_least=True), Target("time", 0.1, 1)]
+        report = Report({"A table": [{"kernel": "ours", "median us": 1.25}]}, targets)
         monkeypatch.setattr(mrope, "measure", lambda: report)
         monkeypatch.setattr(_backend, "INTERPRETING", False)
         return command.main(["--suite", "mrope", *arguments]), capsys.readouterr().out
@@ -117,7 +126,7 @@ def run(monkeypatch, capsys):
 def test_check_prints_the_worst_figure_last(run, value, status, verdict):
     got, output = run(value, "--check")
     assert got == status
-    assert "16 x 128" in output
+    assert "1.25" in output
     assert output.splitlines()[-1] == f"worst: speed-up: {value:.3g} (at least 2: {verdict})"
 
 
@@ -125,7 +134,15 @@ def test_json_is_all_that_reaches_standard_output(run):
     status, output = run(1.9, "--json", "--check")
     document = json.loads(output)
     assert (status, document["version"]) == (1, 1)
-    assert document["suites"]["mrope"]["tables"]["A table"][0]["loads"] == {"128": 16}
+    assert document["suites"]["mrope"]["tables"]["A table"][0]["median us"] == 1.25
+
+
+def test_a_check_with_nothing_to_judge_does_not_pass(monkeypatch, capsys):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(_backend, "INTERPRETING", False)
+    with pytest.raises(SystemExit, match="2"):
+        command.main(["--suite", "moe", "--check"])
+    assert "targets only on a GPU" in capsys.readouterr().err
 
 
 def test_tuning_without_a_gpu_is_refused(run, monkeypatch, capsys, tmp_path):
@@ -148,6 +165,7 @@ def test_the_twin_is_timed_beside_stock_at_each_size(monkeypatch):
 def test_every_contender_is_timed_under_graph_replay():
     report = Report()
     mrope.time_on_gpu(report, [32])
-    (rows,) = report.tables.values()
-    assert {OURS, SGLANG, TORCH} <= {row["kernel"] for row in rows}
+    moe.time_on_gpu(report, [moe_contenders.Shape("small", 4, 128, 512)], [(4, moe.SKEWED)])
+    rows = [row for table in report.tables.values() for row in table]
+    assert {moe.SGLANG_CUDA, OURS, SGLANG, TORCH} <= {row["kernel"] for row in rows}
     assert all(0 < row["p20 us"] <= row["median us"] <= row["p80 us"] for row in rows)

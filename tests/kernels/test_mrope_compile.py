@@ -1,12 +1,16 @@
 """The MRoPE kernel, compiled for real GPUs from the wrapper's real launches."""
 
-from unittest import mock
+import re
+import subprocess
+import tempfile
 
 import pytest
 import torch
+from triton import knobs
 
 from bench.kernels import aot
-from sglang_mm_resident.kernels import apply_mrope
+from sglang_mm_resident.kernels._mrope.launch import plan
+from sglang_mm_resident.kernels._mrope.op import checked_call
 from tests.kernels.mrope_cases import CASES, make_call
 
 CPU = torch.device("cpu")
@@ -23,18 +27,28 @@ BUILDS = {
 
 
 def launch_of(call, target):
-    with mock.patch.object(torch.version, "hip", "7" if target == "gfx942" else None):
-        (launch,) = aot.capture(lambda: apply_mrope(**call))
+    tensors, geometry, eps = checked_call(**call)
+    planned = plan(tensors, geometry, eps, chip=aot.CHIPS[target])
+    (launch,) = aot.capture(lambda: planned(*tensors))
     return launch
+
+
+def machine_code(compiled):
+    if "amdgcn" in compiled.asm:
+        return compiled.asm["amdgcn"]
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(compiled.asm["cubin"])
+        file.flush()
+        command = [knobs.nvidia.cuobjdump.path, "-sass", "-res-usage", file.name]
+        return subprocess.check_output(command, text=True)
 
 
 def build_all():
     results = {}
     for name, (case, dtype, options) in BUILDS.items():
         call, _ = make_call(CASES[case], CPU, dtype, **options)
-        for target in aot.NVIDIA_TARGETS:
-            results[name, target] = launch_of(call, target).count(target)
-        results[name, "gfx942"] = launch_of(call, "gfx942").compile("gfx942").asm["amdgcn"]
+        for target in aot.TARGETS:
+            results[name, target] = machine_code(launch_of(call, target).compile(target))
     return results, {target: variants_while_serving(target) for target in aot.TARGETS}
 
 
@@ -62,12 +76,21 @@ def built():
 
 @pytest.mark.parametrize("target", aot.NVIDIA_TARGETS)
 @pytest.mark.parametrize("name", BUILDS)
-def test_nvidia_code_has_no_spills_and_only_128_bit_stores(built, name, target):
-    counts = built[0][name, target]
-    assert counts.spill_bytes == 0
-    assert set(counts.stores) == {128}
-    # The KV write stores k twice.
-    assert counts.loads[128] >= 0.8 * counts.stores[128]
+def test_nvidia_code_has_no_spills_and_128_bit_accesses(built, name, target):
+    code = built[0][name, target]
+    assert "STACK:0 " in code
+    # Only v, which has few heads, may be too short to give each thread 128 bits.
+    stores = re.findall(r"STG\S*", code)
+    assert stores.count("STG.E.128") >= len(stores) - ("kv_write" in BUILDS[name][2])
+    assert "LDG.E.128" in code
+
+
+@pytest.mark.parametrize("target", ["sm_90", "sm_100"])
+@pytest.mark.parametrize("name", BUILDS)
+def test_no_access_precedes_the_wait_for_the_previous_kernel(built, name, target):
+    before, after = built[0][name, target].split("ACQBULK")
+    assert not re.search("LDG|STG|PREEXIT", before)
+    assert "LDG" in after
 
 
 @pytest.mark.parametrize("name", BUILDS)
@@ -76,7 +99,7 @@ def test_amd_code_has_no_spills_and_128_bit_accesses(built, name):
     assert ".vgpr_spill_count: 0" in code
     assert "load_dwordx4" in code
     assert "store_dwordx4" in code
-    assert "store_short" not in code
+    assert code.count("store_short") <= ("kv_write" in BUILDS[name][2])
 
 
 @pytest.mark.parametrize("target", aot.TARGETS)

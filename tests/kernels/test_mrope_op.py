@@ -6,8 +6,9 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from bench.kernels import aot
 from sglang_mm_resident.kernels import _backend, apply_mrope
-from sglang_mm_resident.kernels._mrope.op import apply_mrope_twin, checked_call
-from tests.kernels.mrope_cases import CASES, kernel_and_twin, make_call, run_and_judge
+from sglang_mm_resident.kernels._launcher import Launch
+from sglang_mm_resident.kernels._mrope.op import Rotation, apply_mrope_twin, checked_call
+from tests.kernels.mrope_cases import CASES, EPS, kernel_and_twin, make_call, run_and_judge
 
 CASE = CASES["head-64"]
 FUSED = {"norm": True, "kv_write": True}
@@ -45,6 +46,15 @@ BAD_CALLS = [
     ("key_buffer", lambda b: b[:, :1], "key_buffer must be .* 128 elements a slot"),
     ("key_buffer", lambda b: b.transpose(1, 2), "each row of key_buffer must be contiguous"),
     ("value_buffer", lambda b: b[:4], "the same number of slots"),
+    ("q", torch.Tensor.tolist, "q must be a tensor, not list"),
+    ("positions", torch.Tensor.tolist, "positions must be a tensor, not list"),
+    ("slots", lambda s: s.cpu().numpy(), "slots must be a tensor, not ndarray"),
+    ("k", lambda _: None, "k must be a tensor, not NoneType"),
+    ("sections", lambda _: None, "sections must be three sizes, not None"),
+    ("head_size", float, "head_size must be a positive integer, not 64.0"),
+    ("norm_eps", lambda _: -9, "norm_eps must be a finite number, at least 0, not -9"),
+    ("norm_eps", lambda _: float("nan"), "norm_eps must be a finite number"),
+    ("norm_eps", str, "norm_eps must be a finite number"),
 ]
 
 
@@ -52,9 +62,49 @@ BAD_CALLS = [
 @pytest.mark.parametrize(("name", "spoil", "message"), BAD_CALLS)
 def test_a_bad_call_names_its_cause_even_after_a_good_one(rotate, name, spoil, message, device):
     call, _ = make_call(CASE, device, torch.float32, **FUSED)
-    checked_call(**call)
+    aot.capture(lambda: apply_mrope(**call))
     with pytest.raises(ValueError, match=message):
         rotate(**call | {name: spoil(call[name])})
+
+
+@pytest.mark.parametrize(
+    ("name", "spoil", "message"),
+    [
+        ("k", lambda call: call["q"][:, -128:], "q overlaps k"),
+        ("v", lambda call: call["k"], "k overlaps v"),
+        ("value_buffer", lambda call: call["key_buffer"], "key_buffer overlaps value_buffer"),
+    ],
+)
+def test_overlap_is_refused_even_after_a_good_call_of_the_same_layout(name, spoil, message, device):
+    call, _ = make_call(CASE, device, torch.float32, **FUSED)
+    apply_mrope(**call)
+    with pytest.raises(ValueError, match=message):
+        apply_mrope(**call | {name: spoil(call)})
+
+
+@pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
+def test_a_bound_rotation_serves_any_tensors(compiled, device):
+    rotation = Rotation(**CASE.options, norm_eps=EPS)
+    if compiled:
+        rotation = torch.compile(rotation, backend="eager", fullgraph=True)
+
+    def rotate(**call):
+        rotation(**{name: x for name, x in call.items() if torch.is_tensor(x)})
+
+    # On a GPU, each repeat of a layout goes straight to the compiled kernel.
+    for tokens, fused in [(2, {}), (2, {}), (3, FUSED), (3, FUSED), (2, {})]:
+        run_and_judge(
+            rotate, CASE, make_call(CASE, device, torch.bfloat16, tokens=tokens, **fused)[0]
+        )
+
+
+def test_a_repeated_layout_may_change_its_alignment(device):
+    call, guards = make_call(CASE, device, torch.bfloat16)
+    memory = guards(torch.randn(call["q"].numel() + 8).bfloat16())
+    for skip in (0, 8, 1, 1, 0):
+        q = memory[skip:][: call["q"].numel()].view(call["q"].shape)
+        run_and_judge(apply_mrope, CASE, call | {"q": q})
+    guards.check()
 
 
 @pytest.mark.parametrize(("tokens", "launches"), [(0, 0), (1, 1), (5, 1)])
@@ -65,7 +115,7 @@ def test_everything_is_one_launch(tokens, launches, device):
 
 def test_a_device_without_triton_gets_the_twin(monkeypatch):
     monkeypatch.setattr(_backend, "INTERPRETING", False)
-    monkeypatch.setattr("sglang_mm_resident.kernels._mrope.launch.mrope_kernel", None)
+    monkeypatch.setattr(Launch, "__call__", None)
     call, _ = make_call(CASE, torch.device("cpu"), torch.bfloat16, **FUSED)
     call["q_norm_weight"] = torch.nn.Parameter(call["q_norm_weight"])
     run_and_judge(apply_mrope, CASE, call)

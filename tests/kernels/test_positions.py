@@ -11,6 +11,7 @@ from sglang_mm_resident.kernels import decode_positions
 from sglang_mm_resident.kernels._positions import launch, op, twin
 
 DELTAS = [0, -2, -240, 7, 0, 2**33]
+ONES = torch.ones(3, 2, dtype=torch.int64)
 DTYPES = list(itertools.product(op.INDEX_DTYPES, repeat=2))
 BACKENDS = {"triton": launch, "torch": twin}
 both = pytest.mark.parametrize("backend", BACKENDS)
@@ -78,6 +79,9 @@ def test_ragged_and_uniform(device, backend, rows, padding, width):
         ({"slots": torch.ones(2, dtype=torch.int64, device="meta")}, "slots is on meta"),
         ({"out": torch.ones(3, 3, dtype=torch.int64)}, r"out must be \(3, 2\)"),
         ({"out": torch.ones(2, dtype=torch.int64).expand(3, 2)}, "three separate dense rows"),
+        ({"slots": [1, 1]}, "slots must be a tensor, not list"),
+        ({"out": [[0, 0]] * 3}, "out must be a tensor, not list"),
+        ({"out": ONES, "deltas": ONES[2]}, "out overlaps deltas"),
     ],
 )
 def test_bad_arguments_are_named(change, message):

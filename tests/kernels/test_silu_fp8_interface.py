@@ -64,6 +64,10 @@ def test_layouts(device, options, dtype, shape, strides):
         ({"out": (CODES[:1], SCALES)}, "codes must have shape"),
         ({"out": (CODES.mT.contiguous().mT, SCALES)}, "codes must be contiguous"),
         ({"out": (CODES, SCALES.int())}, "scales must have dtype"),
+        ({"out": (CODES[:1].expand(2, 4, 128), SCALES)}, "the elements of out's codes overlap"),
+        ({"out": (CODES, SCALES[:, :1].expand(2, 4, 1))}, "the elements of out's scales overlap"),
+        ({"out": (CODES, CODES.view(torch.float32)[..., :1])}, r"out\[0\] overlaps out\[1\]"),
+        ({"out": (X.view(CODES.dtype)[..., :128], SCALES)}, "x overlaps out's codes"),
     ],
 )
 def test_bad_arguments_are_named(change, message):

@@ -10,14 +10,10 @@ import pytest
 import torch
 from triton.runtime.interpreter import interpreter_builder
 
-from bench.kernels import aot, moe
-from bench.kernels.moe_contenders import H100, OURS, SGLANG, Inputs, Shape
-from bench.kernels.moe_counts import Schedule
-from bench.kernels.report import Report
+from bench.kernels import aot
 from sglang_mm_resident.kernels import _backend, _tuning, silu_mul_fp8_quant
 from sglang_mm_resident.kernels._silu_fp8.launch import (
     TABLE_NAME,
-    Chip,
     Settings,
     launch,
     table_key,
@@ -25,7 +21,6 @@ from sglang_mm_resident.kernels._silu_fp8.launch import (
 from sglang_mm_resident.kernels._silu_fp8.spec import Spec, empty_outputs
 from tests.kernels import silu_formula as f
 
-SMALL = Shape("small", experts=4, capacity=130, hidden=256)
 SPECS = [
     Spec(),
     Spec(32, "ue8m0_packed", alpha=1.702, limit=7.0),
@@ -42,35 +37,27 @@ def captured(tokens, spec, chip, layout="deepgemm"):
 
 
 def compile_everything():
-    report = Report()
-    moe.count(report, ["sm_90"])
     binaries = {
-        target: [captured(8, spec, H100).compile(target).asm["ptx"] for spec in SPECS]
-        for target in moe.TARGETS
+        target: [captured(8, spec, aot.CHIPS[target]).compile(target).asm["ptx"] for spec in SPECS]
+        for target in ("sm_90", "sm_100")
     }
     binaries["gfx942"] = [
-        captured(8, dataclasses.replace(spec, fp8_dtype=torch.float8_e4m3fnuz), Chip(304, 64))
+        captured(8, dataclasses.replace(spec, fp8_dtype=torch.float8_e4m3fnuz), aot.CHIPS["gfx942"])
         .compile("gfx942")
         .asm["amdgcn"]
         for spec in SPECS
     ]
     variants = {
-        captured(tokens, Spec(), H100, layout).variant("sm_90")
+        captured(tokens, Spec(), aot.CHIPS["sm_90"], layout).variant("sm_90")
         for tokens in (1, 3, 16, 2048, 2**20)
         for layout in ("deepgemm", "column_major")
     }
-    return report, binaries, variants
+    return binaries, variants
 
 
 @pytest.fixture(scope="module")
 def compiled():
     return aot.without_interpreter(compile_everything)
-
-
-def test_the_static_targets_are_met(compiled):
-    targets = compiled[0].targets
-    assert len(targets) >= 10
-    assert [str(target) for target in targets if not target.met] == []
 
 
 @pytest.mark.parametrize(
@@ -82,19 +69,17 @@ def test_the_static_targets_are_met(compiled):
     ],
 )
 def test_it_compiles_to_wide_loads_and_hardware_conversion(compiled, target, expected):
-    for code in compiled[1][target]:
+    for code in compiled[0][target]:
         assert [text for text in expected if text not in code] == []
 
 
 def test_one_compiled_kernel_serves_every_token_count(compiled):
-    assert len(compiled[2]) == 1
+    assert len(compiled[1]) == 1
 
 
-def codes_by_program(name, counts):
-    """How many codes each program really stores, and the longest path that the bench reports."""
-    inputs = Inputs(SMALL, "cpu")
-    inputs.counts.copy_(torch.tensor(counts))
-    call = inputs.triton_contenders()[name]
+def codes_by_program(counts):
+    """How many codes each program really stores."""
+    x = f.activations(len(counts), max(counts), 256, "cpu")
     written, store = Counter(), interpreter_builder.create_masked_store
 
     def counting_store(pointers, values, mask, *args):
@@ -104,8 +89,8 @@ def codes_by_program(name, counts):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(interpreter_builder, "create_masked_store", counting_store)
-        call()
-    return written, Schedule(name, SMALL, *aot.capture(call)).longest_path(counts)
+        silu_mul_fp8_quant(x, torch.tensor(counts))
+    return list(written.values())
 
 
 def in_the_interpreter(function, *args):
@@ -116,11 +101,9 @@ def in_the_interpreter(function, *args):
         return pool.apply(function, args)
 
 
-@pytest.mark.parametrize("name", [OURS, SGLANG])
-def test_the_reported_serial_path_is_the_real_one(name):
-    written, reported = in_the_interpreter(codes_by_program, name, [0, 0, SMALL.capacity, 0])
-    assert written.total() == SMALL.capacity * SMALL.hidden
-    assert max(written.values()) == reported <= SMALL.capacity * 128 / 8
+@pytest.mark.parametrize("counts", [[0, 0, 128, 0], [32] * 4], ids=["skewed", "even"])
+def test_programs_get_equal_shares_whatever_the_routing(counts):
+    assert in_the_interpreter(codes_by_program, counts) == [2 * 256] * 64
 
 
 def test_a_tuning_table_sets_the_launch_and_keeps_the_values(monkeypatch, tmp_path, device):
@@ -138,19 +121,3 @@ def test_a_tuning_table_sets_the_launch_and_keeps_the_values(monkeypatch, tmp_pa
 def test_a_setting_out_of_range_is_named(name):
     with pytest.raises(ValueError, match=f"{name} must be"):
         Settings(**{name: 100})
-
-
-def test_tuning_picks_the_cheapest_settings():
-    def cost(call):
-        (only,) = aot.capture(call)
-        return only.programs * (1 + abs(only.kwargs["STAGES"] - 2)) / only.kwargs["BLOCKS"]
-
-    assert moe.best_settings(Inputs(moe.WIDE, "meta"), cost) == Settings(1, 2, 4, 8)
-
-
-@pytest.mark.gpu
-def test_every_contender_is_timed():
-    report = Report()
-    moe.time_on_gpu(report, [Shape("small", 4, 128, 512)], [(4, "skewed")])
-    times = [row["median us"] for rows in report.tables.values() for row in rows]
-    assert report.notes or (len(times) >= 5 and min(times) > 0)

@@ -4,8 +4,9 @@ import pytest
 import torch
 
 from bench.kernels import aot
-from sglang_mm_resident.kernels import _tuning, apply_mrope
+from sglang_mm_resident.kernels import _backend, _tuning, apply_mrope, silu_mul_fp8_quant
 from sglang_mm_resident.kernels._mrope import launch as mrope_launch
+from sglang_mm_resident.kernels._mrope import op as mrope_op
 from tests.kernels.mrope_cases import CASES, make_call, run_and_judge
 
 CASE = CASES["qwen3-vl"]
@@ -21,9 +22,9 @@ VERSION_1 = """{
 def table(tmp_path, monkeypatch):
     path = tmp_path / "tuning.json"
     monkeypatch.setenv(_tuning.VARIABLE, str(path))
-    mrope_launch._plan.cache_clear()
+    mrope_op._runner.cache_clear()
     yield path
-    mrope_launch._plan.cache_clear()
+    mrope_op._runner.cache_clear()
 
 
 def fused_call(device):
@@ -60,14 +61,19 @@ def test_every_setting_is_correct(table, count, device):
         (": 8}", ': "8"}', "warps must be a positive integer, not '8'"),
         (": 8}", ": 3}", r"warps must be one of \(1, 2, 4, 8\), not 3"),
         ('"warps"', '"wraps"', "unexpected keyword argument 'wraps'"),
+        ('"mrope"', '"mrop"', "no kernel is named 'mrop'; there are 'mrope' and 'silu_mul_fp8'"),
+        pytest.param(VERSION_1, "[" * 100_000, "cannot read .*recursion", id="nested"),
+        (None, None, "cannot read .*No such file"),
     ],
 )
-def test_a_bad_table_is_refused(table, old, new, message, device):
-    table.write_text(VERSION_1.replace(old, new))
-    with pytest.raises(ValueError, match=f"SGLANG_MM_RESIDENT_TUNING: .*{message}"):
-        warps(fused_call(device))
-
-
-def test_a_missing_table_is_refused(table, device):
-    with pytest.raises(ValueError, match=r"cannot read .*No such file"):
-        warps(fused_call(device))
+@pytest.mark.parametrize("triton", [True, False], ids=["kernel", "twin"])
+def test_either_op_refuses_a_bad_table(table, old, new, message, triton, monkeypatch):
+    if old is not None:
+        table.write_text(VERSION_1.replace(old, new))
+    monkeypatch.setattr(_backend, "INTERPRETING", triton)
+    for call in (
+        lambda: apply_mrope(**fused_call(torch.device("cpu"))),
+        lambda: silu_mul_fp8_quant(torch.ones(1, 1, 256), torch.tensor([1])),
+    ):
+        with pytest.raises(ValueError, match=f"SGLANG_MM_RESIDENT_TUNING: .*{message}"):
+            call()

@@ -11,7 +11,8 @@ from sglang.srt.runtime_context import get_exec, get_observability, get_parallel
 
 from sglang_mm_resident._srt.rotary import fusion_rules as attention_rules
 from sglang_mm_resident._switches import FUSE_KV, FUSE_NORM
-from sglang_mm_resident.kernels._mrope import launch as mrope_launch
+from sglang_mm_resident.kernels._launcher import PerLayout
+from sglang_mm_resident.kernels._mrope.spec import Tensors
 from tests.srt.attention_rig import (  # noqa: F401
     FAMILIES,
     HIDDEN,
@@ -53,15 +54,16 @@ def test_half_precision_kv_contents_equal_the_backends_own_write(dtype, device, 
 
 def test_start_up_warms_every_launch_and_leaves_no_trace(device, with_kv, monkeypatch):
     """Triton compiles once for each set of dtypes, alignments and constants."""
-    launched, launch = [], mrope_launch.rotate
+    launched, run = [], PerLayout.__call__
 
-    def recording(tensors, geometry, eps):
+    def recording(runner, *given):
+        tensors = Tensors(*given)
         layout = [t is not None and (t.dtype, t.data_ptr() % 16) for t in tensors]
         buffer = tensors.key_buffer is not None and tensors.key_buffer.data_ptr()
-        launched.append((*layout, tensors.q.stride(0), tensors.k.stride(0), buffer, geometry))
-        launch(tensors, geometry, eps)
+        launched.append((*layout, tensors.q.stride(0), tensors.k.stride(0), buffer, runner))
+        run(runner, *given)
 
-    monkeypatch.setattr(mrope_launch, "rotate", recording)
+    monkeypatch.setattr(PerLayout, "__call__", recording)
     rig = Rig("qwen3", device, torch.bfloat16)
     random_state = torch.get_rng_state()
     rig.prepared(check=True)

@@ -6,6 +6,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from triton.runtime.jit import KernelInterface
 
 from sglang_mm_resident._switches import FUSE_KV
+from sglang_mm_resident.kernels import _backend
 from sglang_mm_resident.kernels._mrope import op as mrope_op
 from tests.srt.attention_rig import FAMILIES, Rig, fresh_worker, hooked  # noqa: F401
 
@@ -26,6 +27,7 @@ class Launches(TorchDispatchMode):
             return lambda *_, **__: self.names.append(kernel.fn.__name__)
 
         monkeypatch.setattr(KernelInterface, "__getitem__", recording)
+        monkeypatch.setattr(_backend, "INTERPRETING", True)  # so that no launch goes round Triton
         # Any dispatch mode would select the custom op, and hide what the wrapper does.
         monkeypatch.setattr(mrope_op, "_is_traced", lambda tensor: False)
 

@@ -11,7 +11,8 @@ from sglang_mm_resident import _switches
 from sglang_mm_resident._errors import LaunchError
 from sglang_mm_resident._srt import seams, status
 from sglang_mm_resident._srt.rotary import hooks as rotary
-from sglang_mm_resident.kernels._mrope import launch as mrope_launch
+from sglang_mm_resident.kernels._launcher import PerLayout
+from sglang_mm_resident.kernels._mrope.spec import Tensors
 from tests.srt.attention_rig import HEAD, K_HEADS, Q_HEADS, Rig, fresh_worker, hooked, reported  # noqa: F401
 
 TOKENS = 3
@@ -231,7 +232,7 @@ def writes_row_0(t):
 )
 def test_a_faulty_kernel_stops_the_launch_and_names_its_switch(fault, switch, device, monkeypatch):
     monkeypatch.setenv(_switches.FUSE_KV.variable, "1")
-    launch = mrope_launch.rotate
-    monkeypatch.setattr(mrope_launch, "rotate", lambda t, *rest: launch(fault(t), *rest))
+    run = PerLayout.__call__
+    monkeypatch.setattr(PerLayout, "__call__", lambda self, *t: run(self, *fault(Tensors(*t))))
     with pytest.raises(LaunchError, match=f"Set {switch.variable}=0"):
         Rig("qwen3", device, torch.bfloat16).prepared(check=True)

@@ -1,6 +1,9 @@
 """Which position axis turns each rotary pair: 0 is time, 1 height and 2 width."""
 
+import functools
 
+
+@functools.cache
 def axis_of_each_pair(
     sections: tuple[int, ...], interleaved: bool, layout: str | None
 ) -> tuple[int, ...]:
@@ -14,8 +17,6 @@ def axis_of_each_pair(
                 f"got sections {list(sections)} and interleaved={interleaved}"
             )
         return (1, 2) * height + (0,) * time
-    if layout is not None:
-        raise ValueError(f"layout must be None, 'glm' or 'ernie', not {layout!r}")
     if interleaved:
         return tuple(
             pair % 3 if pair // 3 < sections[pair % 3] else 0 for pair in range(sum(sections))

@@ -1,51 +1,57 @@
-"""Launches the MRoPE kernel. Its tiles follow from the geometry, never from the token count."""
+"""Plans the MRoPE kernel's launch. Its tiles never depend on the token count."""
 
 import functools
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from triton import next_power_of_2
 
 from sglang_mm_resident.kernels import _tuning
+from sglang_mm_resident.kernels._chip import Chip, chip_of
+from sglang_mm_resident.kernels._launcher import Launch
 from sglang_mm_resident.kernels._mrope.angles import pack_axes
 from sglang_mm_resident.kernels._mrope.kernel import mrope_kernel
 from sglang_mm_resident.kernels._mrope.spec import Geometry, Tensors
 
+TABLE_NAME = "mrope"
 WARP_CHOICES = (1, 2, 4, 8)
 _VECTOR_BYTES = 16
-# The fewest warps that keep a thread to ten vectors. Each warp repeats about 75 instructions of
-# set-up, but one that holds more than this is slow to finish and short of registers.
-_VECTORS_A_THREAD = 10
 
 
+@_tuning.settings_of(TABLE_NAME)
 @dataclass(frozen=True)
 class Settings:
-    warps: int
+    warps: int = 4
 
     def __post_init__(self) -> None:
         if self.warps not in WARP_CHOICES:
             raise ValueError(f"warps must be one of {WARP_CHOICES}, not {self.warps}")
 
 
-def rotate(
-    tensors: Tensors, geometry: Geometry, norm_eps: float, settings: Settings | None = None
-) -> None:
+def plan(
+    tensors: Tensors,
+    geometry: Geometry,
+    norm_eps: float,
+    settings: Settings | None = None,
+    chip: Chip | None = None,
+) -> Launch:
     q, k, positions, cache, _, _, v, key_buffer, value_buffer, slots = tensors
-    constants, options = _plan(geometry, settings, torch.version.hip is not None)
+    settings = settings or _tuning.tuned(TABLE_NAME, table_key(geometry))
+    constants, options = _tiles(geometry, settings, chip or chip_of(q.device))
     position_strides = positions.stride() if positions.ndim == 2 else (0, positions.stride(0))
     kv_write: tuple[int | None, ...] = (None,) * 5
     if v is not None and key_buffer is not None and value_buffer is not None and slots is not None:
         strides = (x.stride(0) for x in (v, key_buffer, value_buffer, slots))
         kv_write = (*strides, key_buffer.shape[0])
-    mrope_kernel[(q.shape[0],)](
-        *tensors,
+    return Launch(
+        mrope_kernel,
+        (q.shape[0],),
         q.stride(0),
         k.stride(0),
         *position_strides,
         cache.stride(0),
         cache.shape[0] - 1,
-        float(norm_eps),
+        norm_eps,
         *kv_write,
         *constants,
         **options,
@@ -64,26 +70,26 @@ def table_key(geometry: Geometry) -> str:
 
 
 @functools.cache
-def _plan(
-    geometry: Geometry, settings: Settings | None, amd: bool
+def _tiles(
+    geometry: Geometry, settings: Settings, chip: Chip
 ) -> tuple[tuple[Any, ...], dict[str, int]]:
     """The kernel's trailing constants, and its compiler options."""
     g, heads, pairs = geometry, geometry.q_heads + geometry.k_heads, len(geometry.axes)
     width = next_power_of_2(pairs if g.neox else 2 * pairs)
     spans = _spans(g, width)
-    warp_lanes = (64 if amd else 32) * _VECTOR_BYTES // g.dtype.itemsize
-    if settings is None:
-        # Without the norm, only k's heads load the lanes that do not rotate.
-        lanes = width * sum(heads if g.norm or at < 2 * pairs else g.k_heads for at, _ in spans)
-        needed = lanes / (warp_lanes * _VECTORS_A_THREAD)
-        built_in = Settings(next((n for n in WARP_CHOICES if n >= needed), WARP_CHOICES[-1]))
-        settings = _tuning.tuned("mrope", table_key(g), built_in)
-    rows = min(max(settings.warps * warp_lanes // width, 1), next_power_of_2(heads))
+    lanes_a_warp = chip.warp_lanes * _VECTOR_BYTES // g.dtype.itemsize
+    # A small model's heads cannot keep many warps busy.
+    warps = min(settings.warps, max(next_power_of_2(heads) * width // lanes_a_warp, 1))
+    rows = min(max(warps * lanes_a_warp // width, 1), next_power_of_2(heads))
     constants = (g.q_heads, g.k_heads, g.head_size, pairs, *pack_axes(g.axes), g.neox, g.v_width)
     padding = (rows, next_power_of_2(pairs), spans, next_power_of_2(g.v_width))
-    # Left to save registers, NVIDIA's assembler holds some loads back until others have arrived.
-    options = {"num_warps": settings.warps} | ({} if amd else {"maxnreg": 255})
-    return constants + padding, options
+    options = {"num_warps": warps}
+    if not chip.amd:
+        # Without a generous register limit, NVIDIA's assembler saves registers by delaying loads.
+        options |= {"maxnreg": 255, "launch_pdl": chip.early_launch}
+    # Triton 3.6 cannot compile for AMD a tile that has heads of both q and k.
+    k_first = g.q_heads + -g.q_heads % rows if chip.amd else g.q_heads
+    return (*constants, *padding, k_first, chip.early_launch), options
 
 
 def _spans(geometry: Geometry, width: int) -> tuple[tuple[int, int], ...]:

@@ -1,14 +1,17 @@
 """`apply_mrope`: multimodal rotary embedding, with the steps before and after it fused in."""
 
+import functools
 import inspect
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from sglang_mm_resident.kernels._backend import uses_triton
+from sglang_mm_resident.kernels._checks import Apart, require_tensors
+from sglang_mm_resident.kernels._launcher import PerLayout
 from sglang_mm_resident.kernels._mrope import launch, twin
-from sglang_mm_resident.kernels._mrope.spec import Geometry, Tensors, check
+from sglang_mm_resident.kernels._mrope.spec import Geometry, Options, Tensors, check, check_options
 
 
 def apply_mrope(
@@ -42,15 +45,54 @@ def apply_mrope(
     With v, key_buffer, value_buffer and slots, token t's final k and its v also go to row
     slots[t] of the buffers, unless that is the padding row 0 or lies outside them.
     """
-    tensors = Tensors(
+    tensors = (
         q, k, positions, cos_sin_cache,
         q_norm_weight, k_norm_weight, v, key_buffer, value_buffer, slots,
     )  # fmt: skip
-    options = (head_size, tuple(sections), interleaved, neox, layout)
+    options = (head_size, sections, interleaved, neox, layout, norm_eps)
     if _is_traced(q):
-        torch.ops.sglang_mm_resident.apply_mrope(*tensors, *options, norm_eps)
+        _trace(tensors, options)
     else:
-        _run(tensors, options, norm_eps)
+        _runner(*check_options(*options))(*tensors)
+
+
+class Rotation:
+    """`apply_mrope` with its options bound, which is how a server's layers call it."""
+
+    def __init__(
+        self,
+        *,
+        head_size: int,
+        sections: Sequence[int],
+        interleaved: bool = False,
+        neox: bool = True,
+        layout: str | None = None,
+        norm_eps: float = 1e-6,
+    ) -> None:
+        self._options = check_options(head_size, sections, interleaved, neox, layout, norm_eps)
+        self._run = _runner(*self._options)
+
+    def __call__(
+        self,
+        q: torch.Tensor,
+        k: torch.Tensor,
+        positions: torch.Tensor,
+        cos_sin_cache: torch.Tensor,
+        q_norm_weight: torch.Tensor | None = None,
+        k_norm_weight: torch.Tensor | None = None,
+        v: torch.Tensor | None = None,
+        key_buffer: torch.Tensor | None = None,
+        value_buffer: torch.Tensor | None = None,
+        slots: torch.Tensor | None = None,
+    ) -> None:
+        tensors = (
+            q, k, positions, cos_sin_cache,
+            q_norm_weight, k_norm_weight, v, key_buffer, value_buffer, slots,
+        )  # fmt: skip
+        if _is_traced(q):
+            _trace(tensors, self._options)
+        else:
+            self._run(*tensors)
 
 
 def apply_mrope_twin(*args: Any, **kwargs: Any) -> None:
@@ -59,17 +101,39 @@ def apply_mrope_twin(*args: Any, **kwargs: Any) -> None:
 
 
 def checked_call(*args: Any, **kwargs: Any) -> tuple[Tensors, Geometry, float]:
-    """The arguments of `apply_mrope`, as either backend's `rotate` takes them."""
+    """The arguments of `apply_mrope`, as `twin.rotate` and `launch.plan` take them."""
     call = inspect.signature(apply_mrope).bind(*args, **kwargs)
     call.apply_defaults()
-    given = call.arguments
-    given["sections"] = tuple(given["sections"])
-    tensors = Tensors(*(given[name] for name in Tensors._fields))
-    options = (given[name] for name in ("head_size", "sections", "interleaved", "neox", "layout"))
-    return tensors, check(tensors, *options), given["norm_eps"]
+    tensors = Tensors(*(call.arguments[name] for name in Tensors._fields))
+    options = check_options(*(call.arguments[name] for name in Options._fields))
+    return tensors, check(tensors, options), options.norm_eps
 
 
-def _is_traced(tensor: torch.Tensor) -> bool:
+@functools.lru_cache(maxsize=256)
+def _runner(*options: Any) -> PerLayout:
+    return PerLayout(functools.partial(_plan, Options(*options)))
+
+
+def _plan(options: Options, *example: Any) -> Callable[..., None]:
+    tensors = Tensors(*example)
+    geometry = check(tensors, options)
+    # Planned on every backend, so that a bad tuning table is refused on every backend.
+    kernel = launch.plan(tensors, geometry, options.norm_eps)
+    if not len(tensors.q):
+        return lambda *_: None
+    require_apart = Apart(tensors._asdict(), ("q", "k", "v", "key_buffer", "value_buffer"))
+
+    def run(*given: Any) -> None:
+        require_apart(given)
+        if uses_triton(given[0]):
+            kernel(*given)
+        else:
+            twin.rotate(Tensors(*given), geometry, options.norm_eps)
+
+    return run
+
+
+def _is_traced(tensor: object) -> bool:
     """Tracers need the custom op. Eager calls and CUDA graph capture skip its dispatch cost."""
     return (
         torch.compiler.is_compiling()
@@ -78,11 +142,9 @@ def _is_traced(tensor: torch.Tensor) -> bool:
     )
 
 
-def _run(tensors: Tensors, options: tuple[Any, ...], norm_eps: float) -> None:
-    geometry = check(tensors, *options)
-    if tensors.q.shape[0]:
-        backend = launch if uses_triton(tensors.q) else twin
-        backend.rotate(tensors, geometry, norm_eps)
+def _trace(tensors: tuple[Any, ...], options: tuple[Any, ...]) -> None:
+    require_tensors(q=tensors[0], k=tensors[1], positions=tensors[2], cos_sin_cache=tensors[3])
+    torch.ops.sglang_mm_resident.apply_mrope(*tensors, *options)
 
 
 @torch.library.custom_op(
@@ -94,5 +156,5 @@ def _run(tensors: Tensors, options: tuple[Any, ...], norm_eps: float) -> None:
     "bool neox, str? layout, float norm_eps) -> ()",
 )
 def _op(*args: Any) -> None:
-    *tensors, head_size, sections, interleaved, neox, layout, norm_eps = args
-    _run(Tensors(*tensors), (head_size, tuple(sections), interleaved, neox, layout), norm_eps)
+    count = len(Tensors._fields)
+    _runner(*check_options(*args[count:]))(*args[:count])

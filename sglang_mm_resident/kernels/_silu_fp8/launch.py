@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from sglang_mm_resident.kernels import _tuning
+from sglang_mm_resident.kernels._chip import Chip, chip_of
 from sglang_mm_resident.kernels._silu_fp8.kernel import silu_mul_fp8_kernel
 from sglang_mm_resident.kernels._silu_fp8.spec import LARGEST_CODE, SMALLEST_PEAK, Spec
 
@@ -15,6 +16,7 @@ _FEWEST_WORKERS = 64
 TABLE_NAME = "silu_mul_fp8"
 
 
+@_tuning.settings_of(TABLE_NAME)
 @dataclass(frozen=True)
 class Settings:
     warps: int = 1
@@ -32,25 +34,12 @@ class Settings:
                 raise ValueError(f"{name} must be 1 to {most}, not {getattr(self, name)}")
 
 
-_BUILT_IN = Settings()
-
-
 def table_key(hidden: int, group_size: int) -> str:
     return f"hidden={hidden} group_size={group_size}"
 
 
-@dataclass(frozen=True)
-class Chip:
-    multiprocessors: int
-    warp_lanes: int
-
-
-@functools.cache
-def chip_of(device: torch.device) -> Chip:
-    if device.type != "cuda":
-        return Chip(multiprocessors=1, warp_lanes=32)
-    properties = torch.cuda.get_device_properties(device)
-    return Chip(properties.multi_processor_count, properties.warp_size)
+def settings_for(hidden: int, group_size: int) -> Settings:
+    return _tuning.tuned(TABLE_NAME, table_key(hidden, group_size))
 
 
 def launch(
@@ -64,7 +53,7 @@ def launch(
 ) -> None:
     chip = chip or chip_of(x.device)
     experts, tokens, hidden = codes.shape
-    settings = settings or _tuning.tuned(TABLE_NAME, table_key(hidden, spec.group_size), _BUILT_IN)
+    settings = settings or settings_for(hidden, spec.group_size)
     groups = hidden // spec.group_size
     block_groups = settings.warps * chip.warp_lanes * _LANE_ELEMENTS // spec.group_size
     blocks, tiles = _tiling(-(-groups // block_groups), settings.most_blocks)

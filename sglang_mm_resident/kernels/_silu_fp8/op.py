@@ -3,7 +3,7 @@
 import torch
 
 from sglang_mm_resident.kernels import _backend
-from sglang_mm_resident.kernels._silu_fp8.launch import launch
+from sglang_mm_resident.kernels._silu_fp8.launch import launch, settings_for
 from sglang_mm_resident.kernels._silu_fp8.spec import (
     Quantised,
     Spec,
@@ -46,9 +46,12 @@ def silu_mul_fp8_quant(
     if out is None:
         out = empty_outputs(x, spec, scale_layout)
     else:
-        check_outputs(out, x, spec)
+        check_outputs(out, x, tokens_per_expert, spec)
     codes, scales = out
-    if x.numel():
-        run = launch if _backend.uses_triton(x) else twin
-        run(x, tokens_per_expert, codes, scales, spec)
+    # Read on every backend, so that a bad tuning table is refused on every backend.
+    settings = settings_for(codes.shape[2], group_size)
+    if x.numel() and _backend.uses_triton(x):
+        launch(x, tokens_per_expert, codes, scales, spec, settings)
+    elif x.numel():
+        twin(x, tokens_per_expert, codes, scales, spec)
     return codes, scales

@@ -5,6 +5,12 @@ from dataclasses import dataclass
 
 import torch
 
+from sglang_mm_resident.kernels._checks import (
+    require_apart,
+    require_separate_elements,
+    require_tensors,
+)
+
 # ROCm GEMMs are tuned for e4m3fnuz values up to 224, as SGLang and vLLM emit, not its true 240.
 LARGEST_CODE = {torch.float8_e4m3fn: 448.0, torch.float8_e4m3fnuz: 224.0}
 # Keeps the scale of an all-zero group positive.
@@ -56,9 +62,7 @@ class Spec:
 
 def check_inputs(x: torch.Tensor, counts: torch.Tensor, spec: Spec, scale_layout: str) -> None:
     _require_one_of("scale_layout", scale_layout, tuple(_TOKEN_ALIGNMENT))
-    for name, value in (("x", x), ("tokens_per_expert", counts)):
-        if not isinstance(value, torch.Tensor):
-            raise ValueError(f"{name} must be a tensor, not {type(value).__name__}")
+    require_tensors(x=x, tokens_per_expert=counts)
     if x.ndim != 3:
         raise ValueError(f"x must have shape (experts, tokens, 2 * hidden), not {tuple(x.shape)}")
     _require_one_of("the dtype of x", x.dtype, _INPUT_DTYPES)
@@ -75,7 +79,7 @@ def check_inputs(x: torch.Tensor, counts: torch.Tensor, spec: Spec, scale_layout
     _require_like("tokens_per_expert", counts, (x.shape[0],), counts.dtype, x.device)
 
 
-def check_outputs(out: Quantised, x: torch.Tensor, spec: Spec) -> None:
+def check_outputs(out: Quantised, x: torch.Tensor, counts: torch.Tensor, spec: Spec) -> None:
     pair = isinstance(out, tuple | list) and len(out) == 2
     if not pair or not all(isinstance(tensor, torch.Tensor) for tensor in out):
         raise ValueError("out must be a pair of tensors, (codes, scales)")
@@ -86,6 +90,11 @@ def check_outputs(out: Quantised, x: torch.Tensor, spec: Spec) -> None:
     _require_like("out's scales", scales, shape, spec.scale_dtype, x.device)
     if codes.numel() and codes.stride(2) != 1:
         raise ValueError("out's codes must be contiguous in their last dimension")
+    for name, output in (("out's codes", codes), ("out's scales", scales)):
+        require_separate_elements(name, output)
+        require_apart("x", x, name, output)
+        require_apart("tokens_per_expert", counts, name, output)
+    require_apart("out[0]", codes, "out[1]", scales)
 
 
 def empty_outputs(x: torch.Tensor, spec: Spec, scale_layout: str = "deepgemm") -> Quantised:
