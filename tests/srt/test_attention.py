@@ -60,7 +60,7 @@ def test_start_up_warms_every_launch_and_leaves_no_trace(device, with_kv, monkey
         tensors = Tensors(*given)
         layout = [t is not None and (t.dtype, t.data_ptr() % 16) for t in tensors]
         buffer = tensors.key_buffer is not None and tensors.key_buffer.data_ptr()
-        launched.append((*layout, tensors.q.stride(0), tensors.k.stride(0), buffer, runner))
+        launched.append((*layout, tensors.q.stride(0), tensors.k.stride(0), buffer))
         run(runner, *given)
 
     monkeypatch.setattr(PerLayout, "__call__", recording)
