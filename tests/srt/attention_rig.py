@@ -10,8 +10,10 @@ import torch
 from sglang.srt.layers.attention.torch_native_backend import TorchNativeAttnBackend
 from sglang.srt.layers.rotary_embedding import base, factory, mrope
 from sglang.srt.mem_cache.memory_pool import MHATokenToKVPool
+from sglang.srt.model_executor.cuda_graph_config import CudaGraphConfig
 from sglang.srt.model_executor.forward_batch_info import ForwardBatch, ForwardMode
 from sglang.srt.model_executor.forward_context import ForwardContext, forward_context
+from sglang.srt.models import utils as model_utils
 from sglang.srt.models.qwen2 import Qwen2Attention
 from sglang.srt.models.qwen3 import Qwen3Attention
 from sglang.srt.models.qwen3_moe import Qwen3MoeAttention
@@ -44,6 +46,10 @@ def hooked():
         patch.setattr(HookRegistry, "_patched", set())
         # With no platform chosen, SGLang's rotary modules would import vLLM.
         patch.setattr(base, "_is_cpu", not torch.cuda.is_available())
+        # SGLang's CUDA norms take only half precision, so fp32 gets its plain-torch one.
+        patch.setattr(
+            model_utils, "can_use_fused_inplace_qknorm", lambda _, dtype: dtype.itemsize == 2, False
+        )
         seams.install(rotary.seams())
         yield
 
@@ -54,7 +60,7 @@ def fresh_worker(monkeypatch):
     monkeypatch.setattr(status, "facts", {})
     status.log_once.cache_clear()
     with (
-        get_context().override_server_args(),
+        get_context().override_server_args(cuda_graph_config=CudaGraphConfig()),
         get_parallel().override(**_ONE_RANK),
         torch.no_grad(),
     ):
@@ -73,6 +79,9 @@ def make_layer(family, device, dtype=torch.float32):
     with pytest.MonkeyPatch.context() as patch, device:
         patch.setattr(factory, "_ROPE_DICT", {})  # or layers would share one rotary module
         layer = kind[family](HIDDEN, Q_HEADS, K_HEADS, **options).to(dtype)
+    if family != "qwen2" and dtype == torch.float32:
+        for norm in (layer.q_norm, layer.k_norm):
+            norm._forward_method = norm.forward_native
     random = torch.Generator().manual_seed(0)
     for name, weight in layer.named_parameters():
         noise = torch.randn(weight.shape, generator=random)

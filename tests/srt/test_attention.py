@@ -24,17 +24,12 @@ from tests.srt.attention_rig import (  # noqa: F401
 )
 
 
-@pytest.fixture
-def with_kv(monkeypatch):
-    monkeypatch.setenv(FUSE_KV.variable, "1")
-
-
-@pytest.mark.parametrize("kv", [False, True], ids=["default", "kv"])
+@pytest.mark.parametrize("kv", [False, True], ids=["no kv", "default"])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_outputs_and_kv_contents_equal_stocks(family, kv, device, monkeypatch):
     stock = Rig(family, device).on_stock()
-    if kv:
-        monkeypatch.setenv(FUSE_KV.variable, "1")
+    if not kv:
+        monkeypatch.setenv(FUSE_KV.variable, "0")
     ours, norm = Rig(family, device).prepared(), family != "qwen2"
     assert_same_results(ours, stock)
     expected = {"fused_norm": norm, "fused_norm_calls": 2 * norm, "kernel_calls": 2}
@@ -44,15 +39,16 @@ def test_outputs_and_kv_contents_equal_stocks(family, kv, device, monkeypatch):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_half_precision_kv_contents_equal_the_backends_own_write(dtype, device, monkeypatch):
+    monkeypatch.setenv(FUSE_KV.variable, "0")
     unfused = Rig("qwen3", device, dtype).prepared()
-    monkeypatch.setenv(FUSE_KV.variable, "1")
+    monkeypatch.delenv(FUSE_KV.variable)
     fused = Rig("qwen3", device, dtype).prepared()
     assert torch.equal(fused.prefill_and_decode(), unfused.prefill_and_decode())
     assert torch.equal(fused.kv(), unfused.kv())
     assert reported()["fused_kv_calls"] == 2
 
 
-def test_start_up_warms_every_launch_and_leaves_no_trace(device, with_kv, monkeypatch):
+def test_start_up_warms_every_launch_and_leaves_no_trace(device, monkeypatch):
     """Triton compiles once for each set of dtypes, alignments and constants."""
     launched, run = [], PerLayout.__call__
 
@@ -79,7 +75,7 @@ def test_start_up_warms_every_launch_and_leaves_no_trace(device, with_kv, monkey
     assert set(launched) <= warmed
 
 
-def test_later_changes_to_projections_and_weights_take_effect(device, with_kv):
+def test_later_changes_to_projections_and_weights_take_effect(device):
     """LoRA wraps the projections, and weight updates and offloading replace parameters."""
 
     class Adapted(torch.nn.Module):
@@ -97,7 +93,7 @@ def test_later_changes_to_projections_and_weights_take_effect(device, with_kv):
     assert_same_results(*rigs)
 
 
-def test_a_rank_with_no_token_skips_the_layer(device, with_kv):
+def test_a_rank_with_no_token_skips_the_layer(device):
     rig = Rig("qwen3-moe", device).prepared()
     empty = torch.empty(0, HIDDEN, device=device)
     assert rig.layer(empty.new_empty(3, 0).long(), empty, None) is empty
@@ -125,7 +121,7 @@ def on_another_pool(rig, inputs):
 
 
 @pytest.mark.parametrize("step", [in_a_prefill_graph, verifying, on_another_pool])
-def test_some_steps_leave_the_write_to_the_backend(step, device, with_kv):
+def test_some_steps_leave_the_write_to_the_backend(step, device):
     rigs, results = (Rig("qwen3", device).on_stock(), Rig("qwen3", device).prepared()), []
     for rig in rigs:
         with rig.serving():
@@ -134,7 +130,7 @@ def test_some_steps_leave_the_write_to_the_backend(step, device, with_kv):
     assert (reported()["fused_norm_calls"], reported()["fused_kv_calls"]) == (1, 0)
 
 
-def test_torch_compile_traces_the_fused_norm_in_one_graph(device, with_kv):
+def test_torch_compile_traces_the_fused_norm_in_one_graph(device):
     stock, ours, graphs = Rig("qwen3", device).on_stock(), Rig("qwen3", device).prepared(), []
 
     class Operands(torch.nn.Module):
@@ -218,7 +214,7 @@ NO_KV_WRITE = {
 
 
 @pytest.mark.parametrize("reason", NO_FUSION | NO_KV_WRITE)
-def test_a_refusal_is_logged_and_reported(reason, device, with_kv, monkeypatch, request, caplog):
+def test_a_refusal_is_logged_and_reported(reason, device, monkeypatch, request, caplog):
     caplog.set_level(logging.INFO)
     rig, norm = Rig("qwen3", device), reason in NO_KV_WRITE
     (NO_FUSION | NO_KV_WRITE)[reason](rig, monkeypatch, request)
@@ -229,14 +225,14 @@ def test_a_refusal_is_logged_and_reported(reason, device, with_kv, monkeypatch, 
     assert reason in caplog.text
 
 
-def test_a_draft_fuses_only_the_norm(device, with_kv):
+def test_a_draft_fuses_only_the_norm(device):
     rig = Rig("qwen3", device)
     rig.is_draft_worker = True
     rig.prepared()
     assert (reported()["draft"]["fused_norm"], reported()["draft"]["fused_kv"]) == (True, False)
 
 
-def test_with_the_norm_fusion_off_our_kernel_still_rotates(device, with_kv, monkeypatch):
+def test_with_the_norm_fusion_off_our_kernel_still_rotates(device, monkeypatch):
     monkeypatch.setenv(FUSE_NORM.variable, "0")
     stock = Rig("qwen3", device).on_stock()
     assert_same_results(Rig("qwen3", device).prepared(), stock)

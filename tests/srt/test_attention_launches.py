@@ -56,13 +56,13 @@ def launches(monkeypatch):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_the_fused_path_is_one_launch(family, device, launches, monkeypatch):
-    monkeypatch.setenv(FUSE_KV.variable, "1")
+def test_the_fused_path_is_one_launch(family, device, launches):
     assert launches(Rig(family, device, torch.bfloat16).prepared()) == [OURS]
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_by_default_only_the_kv_write_follows(family, device, launches):
+def test_with_the_kv_write_off_only_that_follows(family, device, launches, monkeypatch):
+    monkeypatch.setenv(FUSE_KV.variable, "0")
     assert launches(Rig(family, device, torch.bfloat16).prepared()) == [OURS, *KV_WRITE]
 
 
@@ -83,4 +83,4 @@ def test_stocks_own_fusion_still_writes_apart(device, launches, monkeypatch):
         monkeypatch.setattr(torch.Tensor, "is_cuda", True)  # its wrapper asserts this
         assert launches(rig) == ["_table_qk_norm_rope_kernel", *KV_WRITE]
     else:
-        assert launches(rig.prepared()) == [OURS, *KV_WRITE]
+        assert launches(rig.prepared()) == [OURS]

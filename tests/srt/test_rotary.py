@@ -1,11 +1,14 @@
 """The rotary hooks, called directly on SGLang's modules and judged by SGLang's own code."""
 
+import gc
 import inspect
 import logging
+import weakref
 
 import pytest
 import torch
 from sglang.srt.layers.rotary_embedding import get_rope, mrope
+from sglang.srt.runtime_context import get_exec
 
 from sglang_mm_resident import _switches
 from sglang_mm_resident._errors import LaunchError
@@ -80,13 +83,27 @@ def test_cudas_route_casts_the_cache_as_stock_does(device):
 
 
 @pytest.mark.parametrize("family", ["qwen2", "qwen3"])
-def test_start_up_casts_the_cache_only_for_a_fused_layer(family, device):
+def test_start_up_casts_the_cache_only_for_a_fused_layer(family, device, monkeypatch):
+    monkeypatch.setenv(_switches.FUSE_KV.variable, "0")
     rig = Rig(family, device, torch.bfloat16)
     rope = rig.layer.rotary_emb.float()
     rope._forward_method = rope.forward_cuda
     cache = rope.cos_sin_cache
     rig.prepared()
     assert (rope.cos_sin_cache is cache) == (family == "qwen2" or torch.version.hip is not None)
+
+
+@pytest.mark.parametrize("ours", ["1", "0"])
+def test_the_table_that_compiled_graphs_read_outlives_stocks_cast(ours, device, monkeypatch):
+    monkeypatch.setenv(_switches.ROTARY.variable, ours)
+    rig = Rig("qwen2", device, torch.bfloat16)
+    rope = rig.layer.rotary_emb.float()
+    with get_exec().graph.override(enable_torch_compile=True):
+        rig.prepared()
+    captured = weakref.ref(rope.cos_sin_cache)
+    rope._match_cos_sin_cache_dtype(rig.inputs()["hidden_states"])
+    gc.collect()
+    assert captured() is not None
 
 
 def test_torch_compile_traces_our_op_once(device):
@@ -143,9 +160,8 @@ def lines(caplog):
     return [r.getMessage() for r in caplog.records if r.name.startswith("sglang_mm_resident")]
 
 
-def test_a_model_without_mrope_is_left_alone_and_unmentioned(device, caplog, monkeypatch):
+def test_a_model_without_mrope_is_left_alone_and_unmentioned(device, caplog):
     caplog.set_level(logging.INFO)
-    monkeypatch.setenv(_switches.FUSE_KV.variable, "1")
     rig = Rig("qwen3", device).on_stock()
     rig.prefill_and_decode()
     assert "forward" not in vars(rig.layer)
@@ -231,7 +247,6 @@ def writes_row_0(t):
     ],
 )
 def test_a_faulty_kernel_stops_the_launch_and_names_its_switch(fault, switch, device, monkeypatch):
-    monkeypatch.setenv(_switches.FUSE_KV.variable, "1")
     run = PerLayout.__call__
     monkeypatch.setattr(PerLayout, "__call__", lambda self, *t: run(self, *fault(Tensors(*t))))
     with pytest.raises(LaunchError, match=f"Set {switch.variable}=0"):
