@@ -46,24 +46,27 @@ def _tokenizer() -> Any:
     )
 
 
-def _text_config(tokenizer: Any, **rope: Any) -> dict[str, Any]:
+def _text_config(tokenizer: Any, head_size: int, **rope: Any) -> dict[str, Any]:
     return {
         "vocab_size": len(tokenizer),
         "hidden_size": _HIDDEN,
         "intermediate_size": 256,
         "num_hidden_layers": 2,
-        "num_attention_heads": 4,
-        "num_key_value_heads": 2,
+        "num_attention_heads": _HIDDEN // head_size,
+        "num_key_value_heads": _HIDDEN // head_size // 2,
         "max_position_embeddings": 8192,
-        "initializer_range": _WEIGHT_SCALE,
+        # Wider heads get milder weights, or bf16's own rounding would hide a wrong token.
+        "initializer_range": _WEIGHT_SCALE * 64 / head_size,
         "rope_parameters": {"rope_type": "default", "rope_theta": 10000.0, **rope},
         "bos_token_id": tokenizer.pad_token_id,
         "eos_token_id": tokenizer.eos_token_id,
     }
 
 
-def _vision_language(family: str, tokenizer: Any) -> tuple[Any, Any]:
-    text = _text_config(tokenizer, mrope_section=[8, 12, 12])
+def _vision_language(family: str, tokenizer: Any, head_size: int) -> tuple[Any, Any]:
+    shares = (6, 5, 5) if family == "qwen3-vl" else (4, 6, 6)
+    sections = [share * head_size // 32 for share in shares]
+    text = _text_config(tokenizer, head_size, mrope_section=sections)
     vision: dict[str, Any] = {"depth": 2, "num_heads": 2, "initializer_range": _WEIGHT_SCALE}
     tower = {"hidden_size": 64, "intermediate_size": 64, "out_hidden_size": _HIDDEN}
     patch, video = 14, transformers.Qwen2VLVideoProcessor
@@ -75,8 +78,8 @@ def _vision_language(family: str, tokenizer: Any) -> tuple[Any, Any]:
         vision |= {**tower, "fullatt_block_indexes": [1], "tokens_per_second": 16}
     else:
         config, processor = transformers.Qwen3VLConfig, transformers.Qwen3VLProcessor
-        text = _text_config(tokenizer, mrope_section=[12, 10, 10], mrope_interleaved=True)
-        text["head_dim"] = 64
+        text = _text_config(tokenizer, head_size, mrope_section=sections, mrope_interleaved=True)
+        text["head_dim"] = head_size
         vision |= {**tower, "deepstack_visual_indexes": [0], "num_position_embeddings": 64}
         patch, video = 16, transformers.Qwen3VLVideoProcessor
     token = tokenizer.convert_tokens_to_ids
@@ -96,15 +99,15 @@ def _vision_language(family: str, tokenizer: Any) -> tuple[Any, Any]:
     )
 
 
-def build(directory: Path, family: str = FAMILIES[0]) -> Path:
+def build(directory: Path, family: str = FAMILIES[0], head_size: int = 64) -> Path:
     """Write a two-layer model of `family` with a byte-level tokenizer. "qwen2" has no MRoPE."""
     transformers.logging.disable_progress_bar()
     processor = _tokenizer()
     if family == "qwen2":
-        config = transformers.Qwen2Config(**_text_config(processor))
+        config = transformers.Qwen2Config(**_text_config(processor, head_size))
         auto = transformers.AutoModelForCausalLM
     else:
-        config, processor = _vision_language(family, processor)
+        config, processor = _vision_language(family, processor, head_size)
         auto = transformers.AutoModelForImageTextToText
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)

@@ -11,20 +11,35 @@ import transformers
 from .prompts import Prompt
 
 FP32_TOLERANCE = 2e-3
+# In half precision, each token may stray this many times as far as Transformers' own worst.
+_ROUNDING_MARGIN = 3
+# That worst is taken over the likeliest tokens of each step. Unlikely ones stray further.
+_LIKELY_TOKENS = 8
+
+History = Sequence[dict[str, Any] | Sequence[int]]
 
 
 @dataclass(frozen=True)
 class Verdict:
     same_tokens: bool
-    logprob_error: float
+    logprob_error: float  # of the worst token
+    rounding_error: float | None = None  # Transformers' own, in the server's half precision
+
+    @property
+    def tolerance(self) -> float:
+        return max(FP32_TOLERANCE, _ROUNDING_MARGIN * (self.rounding_error or 0))
 
     @property
     def right(self) -> bool:
-        return self.same_tokens and self.logprob_error <= FP32_TOLERANCE
+        """Half precision may break a near tie the other way; the error counts how near it was."""
+        exact = self.rounding_error is None
+        return self.logprob_error <= self.tolerance and (self.same_tokens or not exact)
 
 
 class Judge:
-    def __init__(self, model: str | Path) -> None:
+    """Computes in fp32. Given a server's half-precision `dtype`, it rounds the weights to that."""
+
+    def __init__(self, model: str | Path, dtype: str = "float32") -> None:
         transformers.logging.disable_progress_bar()
         self._sees = hasattr(transformers.AutoConfig.from_pretrained(model), "vision_config")
         auto = (
@@ -32,7 +47,8 @@ class Judge:
             if self._sees
             else transformers.AutoModelForCausalLM
         )
-        self.model = auto.from_pretrained(model, dtype=torch.float32).eval()
+        self.model = auto.from_pretrained(model, dtype=dtype).float().eval()
+        self._rounding = None if dtype == "float32" else auto.from_pretrained(model, dtype=dtype)
         self.processor = transformers.AutoProcessor.from_pretrained(model)
 
     def encode(self, prompt: Prompt, *, chat: bool = False) -> dict[str, Any]:
@@ -49,12 +65,13 @@ class Judge:
         return dict(self.processor(text=[text], **media, return_tensors="pt"))
 
     @torch.inference_mode()
-    def logprobs(self, history: Sequence[dict[str, Any] | Sequence[int]]) -> torch.Tensor:
+    def logprobs(self, history: History, model: Any = None) -> torch.Tensor:
         """The distribution over each token of the last item, given everything before it.
 
         Items are encoded prompts or generated tokens. They run as one sequence with no cache, so
         Transformers derives each position from the tokens, not from a delta.
         """
+        model = model or self.model
         items = [i if isinstance(i, dict) else self._as_inputs(i) for i in history]
         inputs = {
             name: torch.cat(
@@ -65,22 +82,26 @@ class Judge:
         }
         count = items[-1]["input_ids"].shape[1]
         if self._sees:
-            self.model.model.rope_deltas = None  # or a text prompt would inherit the last one's
-        logits = self.model(**inputs, use_cache=False, logits_to_keep=count + 1).logits
+            model.model.rope_deltas = None  # or a text prompt would inherit the last one's
+        logits = model(**inputs, use_cache=False, logits_to_keep=count + 1).logits
         return logits[0, :-1].float().log_softmax(-1)
 
     def verdict(
-        self,
-        history: Sequence[dict[str, Any] | Sequence[int]],
-        tokens: Sequence[int],
-        logprobs: Sequence[float] | None,
+        self, history: History, tokens: Sequence[int], logprobs: Sequence[float] | None
     ) -> Verdict:
-        """Judge a greedy continuation. Without log-probs, measure the gap to the best token."""
+        """Judge a greedy continuation by each token's gap to the best, and by its log-prob."""
         expected = self.logprobs([*history, tokens])
         chosen = expected[range(len(tokens)), list(tokens)]
-        claimed = expected.amax(-1) if logprobs is None else torch.tensor(logprobs)
-        error = (chosen - claimed).abs().max().item()
-        return Verdict(expected.argmax(-1).tolist() == list(tokens), error)
+        errors = expected.amax(-1) - chosen
+        if logprobs is not None:
+            errors = errors.maximum((chosen - torch.tensor(logprobs)).abs())
+        rounding_error = None
+        if self._rounding is not None:
+            strays = self.logprobs([*history, tokens], self._rounding) - expected
+            likely = expected.topk(_LIKELY_TOKENS).indices
+            rounding_error = strays.gather(1, likely).abs().max().item()
+        same = expected.argmax(-1).tolist() == list(tokens)
+        return Verdict(same, errors.max().item(), rounding_error)
 
     def _as_inputs(self, tokens: Sequence[int]) -> dict[str, Any]:
         ids = torch.tensor([list(tokens)])
