@@ -18,7 +18,9 @@ def register() -> None:
     if not _switches.PLUGIN.on:
         return
     from sglang_mm_resident._srt.front import launch
+    from sglang_mm_resident._srt.mixed import settings
 
+    settings.register()
     seams = launch.seams()
     # The launcher and the detokenizer run no model, and need not import one.
     if "sglang.srt.managers.scheduler" in sys.modules:

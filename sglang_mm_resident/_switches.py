@@ -24,7 +24,8 @@ class Switch:
 PLUGIN = Switch("SGLANG_MM_RESIDENT", default=False)
 ROTARY = Switch("SGLANG_MM_RESIDENT_ROTARY", default=True)
 FUSE_NORM = Switch("SGLANG_MM_RESIDENT_FUSE_NORM", default=True)
-FUSE_KV = Switch("SGLANG_MM_RESIDENT_FUSE_KV", default=False)
+FUSE_KV = Switch("SGLANG_MM_RESIDENT_FUSE_KV", default=True)
+MIXED = Switch("SGLANG_MM_RESIDENT_MIXED", default=False)
 MOE = Switch("SGLANG_MM_RESIDENT_MOE", default=False)
 
-ALL = (PLUGIN, ROTARY, FUSE_NORM, FUSE_KV, MOE)
+ALL = (PLUGIN, ROTARY, FUSE_NORM, FUSE_KV, MIXED, MOE)

@@ -5,12 +5,12 @@ from typing import Any
 
 from sglang.srt.model_executor.model_runner import ModelRunner
 
-from sglang_mm_resident._srt import moe, positions, rotary, status, tower
+from sglang_mm_resident._srt import mixed, moe, positions, rotary, status, tower
 from sglang_mm_resident._srt.positions.admission import pool_of
 from sglang_mm_resident._srt.seams import Seam, require
 
 # Each has `seams()` and `prepare(runner)`.
-FEATURES = (positions, rotary, moe, tower)
+FEATURES = (positions, rotary, mixed, moe, tower)
 
 
 class ResidentModelRunner(ModelRunner):

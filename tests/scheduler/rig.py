@@ -28,7 +28,7 @@ from tests.scheduler import formula
 CHUNK = 32
 SLOTS = 12
 FLAGS = [
-    *("--chunked-prefill-size", str(CHUNK), "--enable-mixed-chunk", "--disable-overlap-schedule"),
+    *("--chunked-prefill-size", str(CHUNK), "--disable-overlap-schedule"),
     *("--max-running-requests", str(SLOTS), "--max-total-tokens", "4096", "--log-level", "error"),
 ]
 
@@ -73,12 +73,12 @@ class Rig:
         with mock.patch("sglang_mm_resident._state.deltas.backend_name", return_value=backend):
             RequestPool(self.table)
 
-    def request(self, *parts, new_tokens=4, tokens=None):
+    def request(self, *parts, new_tokens=4, tokens=None, **options):
         length = len(formula.prompt_positions(parts))
         ids = array("q", tokens or self._random.choices(range(256), k=length))
         sampling = SamplingParams(max_new_tokens=new_tokens, temperature=0, ignore_eos=True)
         sampling.normalize(None)
-        req = Req(next(self._names), "", ids, sampling, vocab_size=256 + 8)
+        req = Req(next(self._names), "", ids, sampling, vocab_size=256 + 8, **options)
         req.multimodal_inputs, req.logprob_start_len = media(parts), -1
         self.expected[req.rid] = lambda index: formula.position(parts, index)
         return req

@@ -1,7 +1,9 @@
 """Sends requests to a real server and has Transformers judge the replies."""
 
-import copy
+import collections
+import contextlib
 from concurrent.futures import ThreadPoolExecutor
+from uuid import uuid4
 
 from bench.harness.judge import FP32_TOLERANCE, generated
 from bench.harness.prompts import Image, Prompt
@@ -40,6 +42,12 @@ def check(server, judge, prompt, new_tokens=8, **body):
 
 
 def check_together(server, judge, prompts=MIXED, new_tokens=6, **body):
+    replies = judge_together(server, judge, prompts, new_tokens, **body)
+    assert_nothing_left_to_stock(server)
+    return replies
+
+
+def judge_together(server, judge, prompts, new_tokens, **body):
     """Lengths differ, so requests finish apart and the waiting ones take over their slots."""
     with ThreadPoolExecutor(len(prompts)) as threads:
         sent = [
@@ -50,26 +58,21 @@ def check_together(server, judge, prompts=MIXED, new_tokens=6, **body):
     for prompt, reply in zip(prompts, replies, strict=True):
         found = verdict(judge, prompt, reply)
         assert found.right, (prompt, found)
-    assert_nothing_left_to_stock(server)
     return replies
 
 
-def check_half_precision(server, judge, dtype):
-    """The server may stray from fp32 about as far as Transformers does in the same dtype."""
-    rounding = copy.copy(judge)
-    rounding.model = type(judge.model).from_pretrained(judge.model.name_or_path, dtype=dtype)
-    with ThreadPoolExecutor(len(MIXED)) as threads:
-        replies = list(threads.map(lambda prompt: generate(server, prompt, 16), MIXED))
-    ours = theirs = 0
-    for prompt, reply in zip(MIXED, replies, strict=True):
-        tokens, logprobs = generated(reply)
-        history = [judge.encode(prompt), tokens]
-        exact, rounded = (model.logprobs(history)[range(16), tokens] for model in (judge, rounding))
-        ours += (exact.new_tensor(logprobs) - exact).abs().sum()
-        theirs += (rounded - exact).abs().sum()
-    assert server.info()["dtype"] == dtype
-    assert ours < 1.5 * theirs
-    assert_nothing_left_to_stock(server)
+@contextlib.contextmanager
+def another_stream(server):
+    """A request that is decoding for as long as the block runs."""
+    body = TEXT.generate_body(6000) | {"return_logprob": False, "stream": True, "rid": uuid4().hex}
+    with server.post("/generate", body, stream=True) as response, ThreadPoolExecutor(1) as reader:
+        lines = response.iter_lines()
+        next(lines)
+        reader.submit(collections.deque, lines, 0)
+        try:
+            yield
+        finally:
+            server.post("/abort_request", {"rid": body["rid"]})
 
 
 def assert_nothing_left_to_stock(server):

@@ -5,10 +5,12 @@ import pytest
 from bench.harness.judge import generated
 from bench.harness.prompts import Image, Prompt
 from bench.harness.versions import NEWEST_VERSION
+from sglang_mm_resident._switches import MIXED
 from tests.server import client
 from tests.server.launching import NEWEST, TORCH, TWO_RANKS
 
-CHUNKS = ("--chunked-prefill-size", "32", "--enable-mixed-chunk")
+CHUNKS = ("--chunked-prefill-size", "32")
+MIXING = {MIXED.variable: "1"}
 RETRACT = {"SGLANG_TEST_RETRACT": "1", "SGLANG_TEST_RETRACT_INTERVAL": "5"}
 # The soak test has overlap and chunks on 0.5.23.
 SETUPS = {
@@ -21,7 +23,7 @@ class Modes:
     @pytest.fixture
     def server(self, servers):
         flags, env = SETUPS[self.version]
-        running = servers(*CHUNKS, *flags, env=env | RETRACT)
+        running = servers(*CHUNKS, *flags, env=env | RETRACT | MIXING)
         assert running.info()["version"] == self.version
         yield running
         client.assert_nothing_left_to_stock(running)
@@ -41,7 +43,8 @@ class Modes:
         replies = client.check_together(
             server, judge, return_logprob=False, session_params={"id": session}
         )
-        assert server.counters()["steps_by_mode"]["mixed"] >= before + 2
+        counters = server.counters()
+        assert counters["mixed"]["eager_steps"] == counters["steps_by_mode"]["mixed"] >= before + 2
         for prompt, first in zip(client.MIXED, replies, strict=True):
             branch = {"id": session, "rid": first["meta_info"]["id"]}
             second = client.generate(server, Prompt("?"), 2, session_params=branch)

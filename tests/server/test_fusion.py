@@ -5,7 +5,6 @@ from pathlib import Path
 import pytest
 import torch
 
-from sglang_mm_resident._switches import FUSE_KV
 from tests.server import client, kv_probe, plugins
 from tests.server.launching import NEWEST, TRITON
 
@@ -26,7 +25,7 @@ def family(request):
 @pytest.fixture
 def server(servers, family, probe):
     env = plugins.installed(kv_probe.register, probe, SERVERS[family])
-    env |= {FUSE_KV.variable: "1", kv_probe.DIRECTORY: str(probe)}
+    env |= {kv_probe.DIRECTORY: str(probe)}
     # Fewer slots than requests, and chunks that split images.
     flags = ("--max-running-requests", "6", "--chunked-prefill-size", "32")
     return servers(*flags, family=family, env=env)

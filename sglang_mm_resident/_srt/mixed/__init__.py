@@ -1,0 +1,27 @@
+"""Mixed steps: while requests decode, prompts are prefilled in small pieces inside their steps.
+
+The launcher imports `settings` before SGLang's model code may load, so the rest is imported late.
+"""
+
+from typing import Any
+
+from sglang_mm_resident._srt import status
+from sglang_mm_resident._srt.mixed import settings
+from sglang_mm_resident._srt.seams import Seam
+from sglang_mm_resident._switches import MIXED
+
+
+def seams() -> list[Seam]:
+    from sglang_mm_resident._srt.mixed import deepstack, steps
+
+    return [*deepstack.seams(), *(steps.seams() if MIXED.on else ())]
+
+
+def prepare(runner: Any) -> None:
+    from sglang_mm_resident._srt.mixed import steps
+
+    if runner.is_draft_worker:
+        return
+    reason = settings.why_not_in_worker(runner.server_args)
+    if status.decide("mixed", reason, log=MIXED.on):
+        steps.start(runner, settings.step_tokens(runner.server_args))

@@ -1,0 +1,86 @@
+"""The scheduler's side of mixed steps: it paces prefill, and counts what ran."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from sglang.srt.managers.schedule_batch import NextBatchPlan
+
+from sglang_mm_resident._srt import status
+from sglang_mm_resident._srt.mixed.budget import StepAdder, has_decoders
+from sglang_mm_resident._srt.seams import Seam
+
+_REPLAYED = status.Counter("mixed.replayed_steps", "Mixed steps replayed from a CUDA graph")
+_EAGER = status.Counter("mixed.eager_steps", "Mixed steps that ran with no graph")
+_UNMIXED = status.Counter("mixed.unmixed_steps", "Prefill steps that decoding requests sat out")
+
+
+@dataclass
+class Pace:
+    adder: type
+    owes_decode: bool = False
+
+
+def seams() -> list[Seam]:
+    scheduler = "sglang.srt.managers.scheduler.Scheduler"
+    return [
+        Seam(f"{scheduler}.get_prefill_adder_class", _adder),
+        Seam(f"{scheduler}.get_new_batch_prefill", _take_turns, uses=("running_batch",)),
+        Seam(f"{scheduler}.run_batch", _count, uses=("batch",)),
+        # The one method that sees both batches before the model does.
+        Seam(
+            "sglang.srt.model_executor.forward_batch_info.ForwardBatch._compute_mrope_positions",
+            _hide_decode_media,
+            uses=("model_runner", "batch"),
+        ),
+    ]
+
+
+def start(runner: Any, step_tokens: int) -> None:
+    runner.mm_resident_pace = Pace(StepAdder.sized(step_tokens))
+    status.facts["mixed.step_tokens"] = str(step_tokens)  # a number would be summed over ranks
+    for counter in (_REPLAYED, _EAGER, _UNMIXED):
+        counter.add(0)
+
+
+def _pace_of(scheduler: Any) -> Pace | None:
+    return getattr(scheduler.tp_worker.model_runner, "mm_resident_pace", None)
+
+
+def _adder(original: Callable[..., Any], scheduler: Any) -> Any:
+    pace = _pace_of(scheduler)
+    return pace.adder if pace else original(scheduler)
+
+
+def _take_turns(original: Callable[..., Any], scheduler: Any, running_batch: Any) -> Any:
+    """SGLang cannot mix log-probs or beams, so there a decode step follows each piece."""
+    pace = _pace_of(scheduler)
+    if pace is None:
+        return original(scheduler, running_batch)
+    owed, pace.owes_decode = pace.owes_decode, False
+    if owed and has_decoders(running_batch):
+        return NextBatchPlan(batch_to_run=None, running_batch=running_batch)
+    plan = original(scheduler, running_batch)
+    # Mixing empties the running batch.
+    if plan.batch_to_run is not None and has_decoders(plan.running_batch):
+        pace.owes_decode = True
+        _UNMIXED.add()
+    return plan
+
+
+def _count(original: Callable[..., Any], scheduler: Any, batch: Any, *args: Any, **kw: Any) -> Any:
+    counted = batch.forward_mode.is_mixed() and _pace_of(scheduler)
+    result = original(scheduler, batch, *args, **kw)
+    if counted:
+        (_REPLAYED if result.can_run_cuda_graph else _EAGER).add()
+    return result
+
+
+def _hide_decode_media(
+    original: Callable[..., None], forward_batch: Any, model_runner: Any, batch: Any
+) -> None:
+    """Stock would walk each decode row's images, to find that none is in this step."""
+    original(forward_batch, model_runner, batch)
+    if batch.forward_mode.is_mixed() and batch.decoding_reqs and forward_batch.mm_inputs:
+        rows = len(batch.decoding_reqs)
+        forward_batch.mm_inputs = forward_batch.mm_inputs[:-rows] + [None] * rows

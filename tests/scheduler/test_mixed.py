@@ -1,0 +1,115 @@
+"""How the real scheduler cuts prompts while requests decode."""
+
+from unittest import mock
+
+import pytest
+import torch
+
+from sglang_mm_resident._srt import status
+from sglang_mm_resident._srt.compat import MultimodalInputs
+from sglang_mm_resident._srt.mixed.budget import StepAdder
+from tests.scheduler.formula import Grid, prompt_positions
+
+STEP, IDLE_CHUNK = 24, 200
+
+
+@pytest.fixture
+def rig(started, monkeypatch):
+    """The rig's images have no pixels, so the model sees only their placeholders."""
+    started.reset("torch")
+    assert started.scheduler.flush_cache()
+    forward, started.media_seen = started._forward, []
+
+    def without_media(forward_batch, *args, **kwargs):
+        started.media_seen.append(forward_batch.mm_inputs)
+        forward_batch.mm_inputs = None
+        return forward(forward_batch, *args, **kwargs)
+
+    monkeypatch.setattr(started, "_forward", without_media)
+    monkeypatch.setattr(started.scheduler, "chunked_prefill_size", IDLE_CHUNK)
+    monkeypatch.setattr(started.runner.mm_resident_pace, "adder", StepAdder.sized(STEP))
+    with torch.no_grad():
+        yield started
+        started.clear()
+
+
+def admit(rig, *parts):
+    """Each part is a number of text tokens, or a Grid."""
+    # No other prompt has this token, so none shares a cached prefix.
+    tokens = [256 + len(rig.scheduler.waiting_queue)] * len(prompt_positions(parts))
+    req, start = rig.request(*parts, new_tokens=50, tokens=tokens), 0
+    for part in parts:
+        size = len(prompt_positions([part]))
+        if isinstance(part, Grid):
+            item = mock.Mock(offsets=[(start, start + size - 1)], feature=None)
+            req.multimodal_inputs.mm_items.append(item)
+        start += size
+    return rig.submit(req)
+
+
+def pieces(rig):
+    """The prompt tokens of each request in each step, until all of them decode."""
+    steps = []
+    while not (batch := rig.step()).forward_mode.is_decode():
+        steps.append(batch.extend_lens[: len(batch.reqs) - len(batch.decoding_reqs or ())])
+    return steps
+
+
+def reported():
+    return status.snapshot(0)["mixed"]
+
+
+def test_with_nothing_decoding_prompts_go_in_large_pieces(rig):
+    for _ in range(3):
+        admit(rig, 2, Grid(1, 5, 8), 3)
+    assert pieces(rig) == [[45, 45, 45]]
+
+
+def test_decode_rows_count_against_the_step(rig):
+    rig.decoding((5,), (6,))
+    admit(rig, 50)
+    assert pieces(rig) == [[22], [22], [6]]
+    assert reported().get("eager_steps", 0) + reported().get("replayed_steps", 0) == 3
+    assert ("replayed_steps" in reported()) == (rig.device.type == "cuda")
+
+
+def test_prompts_keep_half_a_step_however_many_decode(rig, monkeypatch):
+    rig.decoding(*[(3,)] * 9)
+    monkeypatch.setattr(rig.runner.mm_resident_pace, "adder", StepAdder.sized(8))
+    admit(rig, 10)
+    assert pieces(rig) == [[4], [4], [2]]
+
+
+@pytest.mark.parametrize(
+    ("prompts", "expected"),
+    [
+        ([(1, Grid(1, 3, 5), 1)] * 2, [[17], [17]]),
+        ([(1, Grid(1, 2, 4), 1)] * 2, [[10, 10]]),
+        ([(1, Grid(1, 3, 5), 2, Grid(1, 3, 5), 1)], [[18], [16]]),
+        ([(1, Grid(1, 5, 6), 2, Grid(1, 5, 6), 1)], [[23], [23], [18]]),
+        ([(1, Grid(1, 3, 5), 1), (4,)], [[17, 4]]),
+    ],
+    ids=["two requests", "small images", "two in one prompt", "above the limit", "then text"],
+)
+def test_a_step_starts_only_the_images_that_fit_its_tower(rig, prompts, expected):
+    rig.decoding((5,))
+    for parts in prompts:
+        admit(rig, *parts)
+    assert pieces(rig) == expected
+
+
+def test_the_model_sees_no_decode_rows_media(rig):
+    rig.decoding((2, Grid(1, 2, 2)), (3, Grid(1, 2, 3)))
+    req = admit(rig, 1, Grid(1, 2, 2))
+    batch = rig.step()
+    assert rig.media_seen[-1] == [req.multimodal_inputs, None, None]
+    assert all(isinstance(media, MultimodalInputs) for media in batch.multimodal_inputs)
+
+
+def test_a_stream_that_cannot_be_mixed_takes_turns_with_the_prompt(rig):
+    rig.admit(5, new_tokens=50, return_logprob=True)
+    rig.step(), rig.step()
+    admit(rig, 60)
+    modes = [rig.step().forward_mode.name for _ in range(6)]
+    assert modes == ["EXTEND", "DECODE"] * 3
+    assert reported()["unmixed_steps"] == 3
