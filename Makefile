@@ -7,7 +7,7 @@ unexport PYTHONDONTWRITEBYTECODE
 # SGLang builds kernels with the ninja that it installs.
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: demo test test-disaggregation lint gpu-report install
+.PHONY: demo test test-disaggregation lint memcheck gpu-report install
 
 demo: .venv/.installed
 	$(BIN)/python -m bench.demo $(if $(MODEL),--model-path "$(MODEL)")
@@ -24,6 +24,9 @@ lint: .venv/.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+memcheck: .venv/.installed
+	tests/kernels/memcheck $(ARGS)
 
 gpu-report: .venv/.installed .venv/.sglang-1.0.1
 	$(if $(MODEL),,$(error Give a model: make gpu-report MODEL=Qwen/Qwen2.5-VL-7B-Instruct))

@@ -9,3 +9,4 @@ __all__ = ["apply_mrope", "decode_positions", "silu_mul_fp8_quant"]
 
 if _backend.INTERPRETING:
     _interpreter.correct_float_conversions()
+    _interpreter.correct_loop_bounds()

@@ -1,8 +1,4 @@
-"""Makes Triton's interpreter convert floats as a GPU does.
-
-As shipped, it truncates fp32 to bf16, and its conversion to FP8 drops the rounding carry and does
-not saturate. Compiled kernels never come through here.
-"""
+"""Corrects Triton's interpreter. Compiled kernels never come through here."""
 
 from typing import Any
 
@@ -10,7 +6,23 @@ import numpy as np
 import torch
 
 
+def correct_loop_bounds() -> None:
+    """Triton 3.6 reads a loop's bound with `int(array)`, which NumPy 2.4 and later refuse."""
+    from triton.runtime import interpreter
+
+    shipped = interpreter._patch_lang_tensor
+
+    def patch(tensor: Any, scope: Any) -> None:
+        shipped(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    interpreter._patch_lang_tensor = patch
+
+
 def correct_float_conversions() -> None:
+    """Makes them a GPU's. As shipped, fp32 is truncated to bf16, and a conversion to FP8 drops
+    the rounding carry and does not saturate.
+    """
     import triton.language as tl
     from triton._C.libtriton import ir
     from triton.runtime import interpreter

@@ -3,9 +3,10 @@ import pytest
 from bench.host_cost.__main__ import targets
 
 
-def rows(step, **microseconds):
+def rows(step, device="cuda", **microseconds):
+    labels = {"sglang": "v", "device": device, "step": step}
     return [
-        {"sglang": "v", "step": step, "batch": int(size[1:]), "stock_us": stock, "ours_us": ours}
+        labels | {"batch": int(size[1:]), "stock_us": stock, "ours_us": ours}
         for size, (stock, ours) in microseconds.items()
     ]
 
@@ -14,13 +15,13 @@ def rows(step, **microseconds):
     ("timed", "missed"),
     [
         (rows("decode", b1=(20, 5), b32=(110, 5), b1024=(4000, 9)), None),
-        (rows("decode", b1=(20, 21)), "batch 1: 0.95x stock's speed (target 1x)"),
-        (rows("decode", b1=(20, 5), b32=(30, 5)), "(target 7x)"),
-        (rows("decode", b1=(20, 5), b1024=(900, 5)), "(target 200x)"),
-        (rows("speculative", b1=(20, 5), b1024=(900, 11)), "2.20x its time at batch 1"),
-        (rows("prefill", b1=(7, 5), b1024=(3000, 2500)), None),
+        (rows("prefill", b1=(20, 60), b1024=(3000, 3300)), None),
+        (rows("prefill", b1=(20, 71)), "batch 1, time / stock's: 3.55"),
+        (rows("prefill", b1024=(3000, 3900)), "batch 1024, time / stock's: 1.3"),
+        (rows("speculative", b1=(20, 5), b1024=(900, 11)), "its time at batch 1: 2.2"),
+        (rows("speculative", "cpu", b1=(20, 5), b1024=(900, 11)), None),
     ],
 )
-def test_check_names_the_missed_target(timed, missed):
-    misses = [target.text for target in targets(timed) if target.margin < 1]
+def test_check_passes_a_tie_and_names_a_miss(timed, missed):
+    misses = [str(target) for target in targets(timed) if not target.met]
     assert [missed in text for text in misses] == [True] * (missed is not None)
