@@ -10,6 +10,8 @@ removed = {}
 
 
 def obey(scheduler, *_):
+    from sglang_mm_resident._srt.rotary.fusion import is_fused
+
     order_file = Path(os.environ[DIRECTORY], "order")
     if not order_file.exists():
         return
@@ -23,7 +25,7 @@ def obey(scheduler, *_):
     for buffer in buffers:
         buffer.zero_()
     for layer in runner.model.modules():
-        if order == "unfused" and hasattr(layer, "mm_resident_fusion"):
+        if order == "unfused" and is_fused(layer):
             removed[layer] = vars(layer).pop("forward")
         elif layer in removed:
             layer.forward = removed.pop(layer)

@@ -37,6 +37,7 @@ _REASONS = status.Reasons(
     unchecked="its variant first appeared during graph capture",
 )
 
+# One for the process, like the compiled kernels that it vouches for: a draft model shares both.
 _checked: set[Variant] = set()
 
 

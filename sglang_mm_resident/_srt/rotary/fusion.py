@@ -1,8 +1,7 @@
 """Fuses the q/k norm and the KV write into the rotation, in Qwen2's and Qwen3's attention."""
 
 import logging
-from dataclasses import dataclass, replace
-from types import MethodType
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -16,7 +15,7 @@ from sglang_mm_resident._srt.rotary import fusion_rules as rules
 from sglang_mm_resident._srt.rotary import hooks as rotary
 from sglang_mm_resident._srt.rotary.check import Variant
 from sglang_mm_resident._switches import FUSE_KV, FUSE_NORM, Switch
-from sglang_mm_resident.kernels import apply_mrope
+from sglang_mm_resident.kernels._mrope.op import Rotation
 
 logger = logging.getLogger(__name__)
 
@@ -25,53 +24,51 @@ _KV_CALLS = status.Counter("rotary.fused_kv_calls", "Eager MRoPE calls with the 
 _WRITING_MODES = (ForwardMode.DECODE, ForwardMode.EXTEND, ForwardMode.MIXED)
 
 
-@dataclass(frozen=True)
-class Fusion:
-    norm: bool
-    pool: Any  # None leaves the KV write to the attention backend
+class FusedLayer:
+    """One attention layer's state, and the `forward` that stands in for the layer's own."""
+
+    def __init__(self, layer: Any, norm: bool, pool: Any) -> None:
+        """With no `pool`, the attention backend writes k and v."""
+        self.layer, self.norm, self.pool = layer, norm, pool
+        epsilon = {"norm_eps": layer.q_norm.variance_epsilon} if norm else {}
+        self.rotate = Rotation(**rotary.layout_of(layer.rotary_emb), **epsilon)
+
+    def forward(
+        self, positions: torch.Tensor, hidden_states: Any, forward_batch: Any
+    ) -> torch.Tensor:
+        layer = self.layer
+        if isinstance(hidden_states, torch.Tensor) and not len(hidden_states):
+            return type(layer).forward(layer, positions, hidden_states, forward_batch)
+        # Looked up at each call: LoRA swaps the projections, and offloading the weights.
+        qkv, _ = layer.qkv_proj(hidden_states)
+        q, k, v = qkv.split([layer.q_size, layer.kv_size, layer.kv_size], dim=-1)
+        fused = {}
+        if self.norm:
+            fused = {"q_norm_weight": layer.q_norm.weight, "k_norm_weight": layer.k_norm.weight}
+            rotary.count(_NORM_CALLS)
+        writes = self.pool is not None and _can_write(self.pool, v, forward_batch)
+        if writes:
+            fused |= {"v": v, "slots": forward_batch.out_cache_loc, **self.buffers()}
+            rotary.count(_KV_CALLS)
+        self.rotate(q, k, positions, layer.rotary_emb.cos_sin_cache, **fused)
+        rotary.count()
+        output, _ = layer.o_proj(layer.attn(q, k, v, forward_batch, save_kv_cache=not writes))
+        return output
+
+    def buffers(self) -> dict[str, torch.Tensor]:
+        # These getters wait for a HiCache load of the layer.
+        return {
+            "key_buffer": self.pool.get_key_buffer(self.layer.attn.layer_id),
+            "value_buffer": self.pool.get_value_buffer(self.layer.attn.layer_id),
+        }
 
 
-def _fused_forward(
-    layer: Any, positions: torch.Tensor, hidden_states: Any, forward_batch: Any
-) -> torch.Tensor:
-    if isinstance(hidden_states, torch.Tensor) and not len(hidden_states):
-        return type(layer).forward(layer, positions, hidden_states, forward_batch)
-    fusion, rope = layer.mm_resident_fusion, layer.rotary_emb
-    # Looked up at each call: LoRA swaps the projections, and offloading the weights.
-    qkv, _ = layer.qkv_proj(hidden_states)
-    q, k, v = qkv.split([layer.q_size, layer.kv_size, layer.kv_size], dim=-1)
-    options = rotary.layout_of(rope)
-    if fusion.norm:
-        options |= _norm_arguments(layer)
-        rotary.count(_NORM_CALLS)
-    writes = fusion.pool is not None and _can_write(fusion.pool, v, forward_batch)
-    if writes:
-        options |= {"v": v, "slots": forward_batch.out_cache_loc, **_buffers(layer, fusion.pool)}
-        rotary.count(_KV_CALLS)
-    apply_mrope(q, k, positions, rope.cos_sin_cache, **options)
-    rotary.count()
-    output, _ = layer.o_proj(layer.attn(q, k, v, forward_batch, save_kv_cache=not writes))
-    return output
-
-
-def _norm_arguments(layer: Any) -> dict[str, Any]:
-    return {
-        "q_norm_weight": layer.q_norm.weight,
-        "k_norm_weight": layer.k_norm.weight,
-        "norm_eps": layer.q_norm.variance_epsilon,
-    }
-
-
-def _buffers(layer: Any, pool: Any) -> dict[str, torch.Tensor]:
-    # These getters wait for a HiCache load of the layer.
-    return {
-        "key_buffer": pool.get_key_buffer(layer.attn.layer_id),
-        "value_buffer": pool.get_value_buffer(layer.attn.layer_id),
-    }
+def is_fused(layer: Any) -> bool:
+    return isinstance(getattr(layer.forward, "__self__", None), FusedLayer)
 
 
 def _can_write(pool: Any, v: torch.Tensor, forward_batch: Any) -> bool:
-    # A prefill graph runs attention outside the graph, on a batch that only it has narrowed.
+    # A prefill graph pads the batch, and only SGLang's attention wrapper knows its real length.
     if torch.compiler.is_compiling() or is_in_prefill_graph_scope():
         return False
     slots = forward_batch.out_cache_loc
@@ -90,7 +87,7 @@ def prepare(runner: Any) -> None:
     _KV_CALLS.add(0)
     layers = list(rotary.attention_layers(runner.model))
     for layer in layers:
-        if vars(layer).pop("mm_resident_fusion", None):  # runners may share a model
+        if is_fused(layer):  # runners may share a model
             del layer.forward
     section = rotary.section_of(runner)
     # Where stock rotates, `rotary.prepare` has already logged it.
@@ -105,7 +102,7 @@ def prepare(runner: Any) -> None:
         reason = reason or rotary.first(rules.why_not_kv(runner, layer, norm) for layer in layers)
     writes = _decide(f"{section}.fused_kv", FUSE_KV, reason, log=ours)
     if norm or writes:
-        _fuse(runner, layers, Fusion(norm, runner.token_to_kv_pool if writes else None))
+        _fuse(runner, layers, norm, runner.token_to_kv_pool if writes else None)
 
 
 def _decide(fact: str, switch: Switch, reason: str | None, log: bool) -> bool:
@@ -117,24 +114,22 @@ def _decide(fact: str, switch: Switch, reason: str | None, log: bool) -> bool:
     return fused
 
 
-def _fuse(runner: Any, layers: list[Any], fusion: Fusion) -> None:
-    variants = {layer: _variant(runner, layer, fusion.norm) for layer in layers}
+def _fuse(runner: Any, layers: list[Any], norm: bool, pool: Any) -> None:
+    variants = {layer: _variant(runner, layer, norm) for layer in layers}
     for variant in dict.fromkeys(variants.values()):
-        # Stock's cast replaces the cache, so it must not come after a graph has captured it.
+        # A fused layer never calls its rotary module, so have that cast its table now.
         rotary.dispatch_once(variant)
         cache, layout = variant.rotary.cos_sin_cache, rotary.layout_of(variant.rotary)
-        if fusion.norm:
+        if norm:
             rotary_check.check(variant, cache, layout, FUSE_NORM)
-        if fusion.pool is not None:
+        if pool is not None:
             rotary_check.check(replace(variant, writes_kv=True), cache, layout, FUSE_KV)
     for layer, variant in variants.items():
-        if fusion.pool is not None:
+        fused = FusedLayer(layer, norm, pool)
+        if pool is not None:
             layout = rotary.layout_of(variant.rotary)
-            rotary_check.warm(
-                replace(variant, writes_kv=True), layout, _buffers(layer, fusion.pool)
-            )
-        layer.mm_resident_fusion = fusion
-        layer.forward = MethodType(_fused_forward, layer)
+            rotary_check.warm(replace(variant, writes_kv=True), layout, fused.buffers())
+        layer.forward = fused.forward
 
 
 def _variant(runner: Any, layer: Any, norm: bool) -> Variant:

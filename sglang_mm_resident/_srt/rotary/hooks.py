@@ -13,10 +13,10 @@ from sglang.srt.runtime_context import get_exec
 from sglang_mm_resident import _switches
 from sglang_mm_resident._srt import selfcheck, status
 from sglang_mm_resident._srt.rotary import check as rotary_check
-from sglang_mm_resident._srt.rotary import rules as rules
+from sglang_mm_resident._srt.rotary import rules
 from sglang_mm_resident._srt.rotary.check import Variant
 from sglang_mm_resident._srt.seams import Seam
-from sglang_mm_resident.kernels import apply_mrope
+from sglang_mm_resident.kernels._mrope.op import Rotation
 
 logger = logging.getLogger(__name__)
 
@@ -31,6 +31,7 @@ Rotated = tuple[torch.Tensor, torch.Tensor]
 class Adoption:
     """Our state for one rotary module. It is an attribute there, where Dynamo can trace it."""
 
+    rotate: Rotation | None = None
     # Each (q width, k width, dtype) that passed the start-up check. With none, stock rotates.
     checked: frozenset[tuple[Any, ...]] = frozenset()
     # Set for the one call that finds out whether this device reaches our hook.
@@ -89,7 +90,8 @@ def _rotate(
         cause = rules.why_not_call(query, key, (*args, *kwargs.values()), checked)
         if cause is None:
             q, k = (query, key) if query.ndim == 2 else (query.flatten(1), key.flatten(1))
-            apply_mrope(q, k, positions, rotary.cos_sin_cache, **layout_of(rotary))
+            rotate = (adoption and adoption.rotate) or Rotation(**layout_of(rotary))
+            rotate(q, k, positions, rotary.cos_sin_cache)
             if adoption and adoption.probing:
                 adoption.probing = False
             else:
@@ -109,7 +111,7 @@ def _cast_cache_and_rotate(
     *args: Any,
     **kwargs: Any,
 ) -> Rotated:
-    # Stock's cast replaces the cache, so it must not first happen after a graph has captured it.
+    # As stock does. Casting frees the old table, so it must come before a graph captures one.
     rotary._match_cos_sin_cache_dtype(query)
     return _rotate(original, rotary, positions, query, *args, **kwargs)
 
@@ -169,8 +171,9 @@ def _adopt(runner: Any, layers: list[Any]) -> str | None:
         rotary = variant.rotary
         checked, cache = rotary.mm_resident.checked, rotary.cos_sin_cache
         rotary.mm_resident.checked |= {(*variant.widths[:2], variant.dtype)}
+        rotary.mm_resident.rotate = Rotation(**layout_of(rotary))
         reached = dispatch_once(variant)
-        # Whether the cache is cast stays the model's choice: some read it themselves, in fp32.
+        # That call may have cast the table. Undo it: some models read it themselves, in fp32.
         cast, rotary.cos_sin_cache = rotary.cos_sin_cache, cache
         if not reached:
             rotary.mm_resident.checked = checked
