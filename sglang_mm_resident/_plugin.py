@@ -1,38 +1,85 @@
 """The entry points that SGLang calls in each of its processes. They do nothing unless asked."""
 
 import argparse
+import functools
+import logging
+import multiprocessing
 import os
 import sys
 from collections.abc import Sequence
+from importlib.metadata import entry_points
 from pathlib import Path
 
 import yaml
 
 from sglang_mm_resident import _switches
+from sglang_mm_resident._errors import LaunchError, not_installed
 
 NAME = "mm_resident"
 CPU_PLATFORM = "mm_resident_cpu"
 
 
 def register() -> None:
-    if not _switches.PLUGIN.on:
+    if not wanted():
         return
-    from sglang_mm_resident._srt.front import launch
-    from sglang_mm_resident._srt.mixed import settings
+    try:
+        from sglang_mm_resident._srt.front import launch
+        from sglang_mm_resident._srt.mixed import settings
 
-    settings.register()
-    seams = launch.seams()
-    # The launcher and the detokenizer run no model, and need not import one.
-    if "sglang.srt.managers.scheduler" in sys.modules:
-        from sglang_mm_resident._srt import worker
+        settings.register()
+        launch.register()
+        # The launcher and the detokenizer run no model, and need not import one.
+        if "sglang.srt.managers.scheduler" in sys.modules:
+            from sglang_mm_resident._srt import worker
 
-        seams += worker.seams()
-    for seam in seams:
-        seam.register()
+            for seam in worker.seams():
+                seam.register()
+    except Exception as error:  # SGLang would log it and carry on, so raise what it does not catch.
+        cause = error if isinstance(error, LaunchError) else not_installed(repr(error))
+        raise SystemExit(str(cause)) from error
+
+
+def wanted() -> bool:
+    """Whether we are switched on. Exits if a setting would then defeat us without a word."""
+    if multiprocessing.parent_process() is None:
+        for name, nearest in _switches.misspelt():
+            _warn_once(f"mm_resident: {name} is not a switch, and is ignored. Is it {nearest}?")
+    try:
+        if not _switches.PLUGIN.on:
+            return False  # A rollback works whatever else is wrong.
+        _switches.values()
+    except ValueError as error:
+        sys.exit(str(error))
+    if obstacle := _obstacle():
+        sys.exit(obstacle)
+    return True
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    logging.getLogger(__name__).warning(message)
+
+
+def _obstacle() -> str | None:
+    allowed = os.environ.get("SGLANG_PLUGINS")
+    if allowed and NAME not in map(str.strip, allowed.split(",")):
+        return f"SGLANG_PLUGINS={allowed} excludes our plugin: add {NAME}."
+    platform = os.environ.get("SGLANG_PLATFORM")
+    if platform and platform != CPU_PLATFORM:
+        return (
+            f"SGLANG_PLATFORM={platform} makes SGLang skip our plugin. Unset it: SGLang finds "
+            "an installed platform by itself."
+        )
+    if not entry_points(group="sglang.srt.plugins", name=NAME):
+        return (
+            "sglang-mm-resident is importable but not installed, so SGLang's workers cannot "
+            "find its plugin. Run `pip install .` in the checkout."
+        )
+    return None
 
 
 def cpu_platform() -> str | None:
-    if _switches.PLUGIN.on:
+    if wanted():
         choose_platform(sys.argv[1:])
     if os.environ.get("SGLANG_PLATFORM") != CPU_PLATFORM:
         return None

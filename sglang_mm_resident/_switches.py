@@ -1,15 +1,19 @@
-"""The on/off switches. They are environment variables because those reach every worker."""
+"""The switches. They are environment variables because those reach every worker."""
 
+import difflib
 import os
+from collections.abc import Iterator
 from dataclasses import dataclass
 
-_WORDS = {"1": True, "true": True, "on": True, "0": False, "false": False, "off": False}
+_WORDS = dict.fromkeys(("1", "true", "on", "yes", "y"), True)
+_WORDS |= dict.fromkeys(("0", "false", "off", "no", "n"), False)
 
 
 @dataclass(frozen=True)
 class Switch:
     variable: str
     default: bool
+    meaning: str = ""
 
     @property
     def on(self) -> bool:
@@ -20,12 +24,61 @@ class Switch:
             raise ValueError(f"{self.variable} must be 0 or 1, not {value!r}")
         return _WORDS[value]
 
+    value = on
 
-PLUGIN = Switch("SGLANG_MM_RESIDENT", default=False)
-ROTARY = Switch("SGLANG_MM_RESIDENT_ROTARY", default=True)
-FUSE_NORM = Switch("SGLANG_MM_RESIDENT_FUSE_NORM", default=True)
-FUSE_KV = Switch("SGLANG_MM_RESIDENT_FUSE_KV", default=True)
-MIXED = Switch("SGLANG_MM_RESIDENT_MIXED", default=False)
-MOE = Switch("SGLANG_MM_RESIDENT_MOE", default=False)
+
+@dataclass(frozen=True)
+class Number:
+    variable: str
+    default: int | None
+    meaning: str
+
+    @property
+    def value(self) -> int | None:
+        value = os.environ.get(self.variable, "").strip()
+        if value and not value.isdecimal():
+            raise ValueError(f"{self.variable} must be a whole number, not {value!r}")
+        return int(value) if value else self.default
+
+
+@dataclass(frozen=True)
+class File:
+    variable: str
+    meaning: str
+    default = None
+
+    @property
+    def value(self) -> str | None:
+        return os.environ.get(self.variable) or None
+
+
+PLUGIN = Switch("SGLANG_MM_RESIDENT", False, "Everything. Our launcher sets it, unless it is 0")
+ROTARY = Switch("SGLANG_MM_RESIDENT_ROTARY", True, "Our rotation kernel")
+FUSE_NORM = Switch("SGLANG_MM_RESIDENT_FUSE_NORM", True, "The q/k norm in that kernel")
+FUSE_KV = Switch("SGLANG_MM_RESIDENT_FUSE_KV", True, "The KV write in that kernel")
+MIXED = Switch("SGLANG_MM_RESIDENT_MIXED", False, "Prefill in small pieces inside decode steps")
+MOE = Switch("SGLANG_MM_RESIDENT_MOE", False, "The SiLU + FP8 kernel for MoE layers")
 
 ALL = (PLUGIN, ROTARY, FUSE_NORM, FUSE_KV, MIXED, MOE)
+
+TUNING = File("SGLANG_MM_RESIDENT_TUNING", "A table of kernel settings tuned for this GPU")
+
+# Those that are not on or off.
+SETTINGS: tuple[Number | File, ...] = (TUNING,)
+
+
+def every() -> tuple[Switch | Number | File, ...]:
+    return (*ALL, *SETTINGS)
+
+
+def values() -> dict[str, bool | int | str | None]:
+    """Raises ValueError for the first that has no valid value."""
+    return {switch.variable: switch.value for switch in every()}
+
+
+def misspelt() -> Iterator[tuple[str, str]]:
+    """Each variable that looks like ours but is not, with the nearest that is."""
+    known = [switch.variable for switch in every()]
+    for name in sorted(os.environ):
+        if name.upper().startswith(PLUGIN.variable) and name not in known:
+            yield name, difflib.get_close_matches(name.upper(), known, n=1, cutoff=0)[0]

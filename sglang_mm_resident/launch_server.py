@@ -2,40 +2,32 @@
 
 import os
 import sys
-from importlib.metadata import entry_points
+from importlib.metadata import version
 
-from sglang_mm_resident import _plugin, _switches
+from sglang_mm_resident import __version__, _plugin, _switches
 from sglang_mm_resident._errors import LaunchError, not_installed
 
 __all__: list[str] = []
 
 
-def _require_plugin_allowed() -> None:
-    """Name each setting that would make SGLang skip our plugin without a word."""
-    for switch in _switches.ALL:
-        try:
-            _ = switch.on
-        except ValueError as error:
-            raise LaunchError(str(error)) from error
-    if not entry_points(group="sglang.srt.plugins", name=_plugin.NAME):
-        raise LaunchError(
-            "sglang-mm-resident is importable but not installed, so SGLang's workers cannot "
-            "find its plugin. Run `pip install .` in the checkout."
-        )
-    allowed = os.environ.get("SGLANG_PLUGINS")
-    if allowed and _plugin.NAME not in map(str.strip, allowed.split(",")):
-        raise LaunchError(f"SGLANG_PLUGINS={allowed} excludes our plugin: add {_plugin.NAME}.")
-    platform = os.environ.get("SGLANG_PLATFORM")
-    if platform and platform != _plugin.CPU_PLATFORM:
-        raise LaunchError(
-            f"SGLANG_PLATFORM={platform} makes SGLang skip our plugin. Unset it: SGLang finds "
-            "an installed platform by itself."
-        )
+def _switches_help() -> str:
+    lines = [f"\nsglang-mm-resident {__version__} reads these environment variables:"]
+    for switch in _switches.every():
+        default = "" if switch.default is None else f" (default: {switch.default:d})"
+        lines.append(f"  {switch.variable:<30}{switch.meaning}{default}")
+    return "\n".join(lines)
 
 
 def _serve(argv: list[str]) -> None:
-    os.environ[_switches.PLUGIN.variable] = "1"
-    _require_plugin_allowed()
+    if not os.environ.get(_switches.PLUGIN.variable, "").strip():
+        os.environ[_switches.PLUGIN.variable] = "1"
+    if not _plugin.wanted():
+        print(
+            f"sglang-mm-resident {__version__} is off ({_switches.PLUGIN.variable}=0): "
+            "serving stock SGLang.",
+            file=sys.stderr,
+            flush=True,
+        )
     _plugin.choose_platform(argv)
 
     # Importing SGLang picks the platform, so it has to come after the lines above.
@@ -44,15 +36,21 @@ def _serve(argv: list[str]) -> None:
         from sglang.srt.plugins import load_plugins
         from sglang.srt.server_args import prepare_server_args
         from sglang.srt.utils import kill_process_tree
-
-        from sglang_mm_resident._srt import seams
-        from sglang_mm_resident._srt.front import launch
     except ImportError as error:
         raise not_installed(str(error)) from error
 
     load_plugins()
-    seams.require(launch.seams())
-    server_args = prepare_server_args(argv)
+    if _switches.PLUGIN.on:
+        from sglang_mm_resident._srt import seams
+        from sglang_mm_resident._srt.front import launch
+
+        seams.require(launch.seams())
+    try:
+        server_args = prepare_server_args(argv)
+    except SystemExit as stop:
+        if stop.code == 0:  # SGLang has printed its help
+            print(_switches_help())
+        raise
     try:
         run_server(server_args)
     finally:
@@ -61,6 +59,9 @@ def _serve(argv: list[str]) -> None:
 
 if __name__ == "__main__":
     try:
-        _serve(sys.argv[1:])
+        if "--version" in sys.argv[1:]:
+            print(f"sglang-mm-resident {__version__} (SGLang {version('sglang')})")
+        else:
+            _serve(sys.argv[1:])
     except LaunchError as error:
         sys.exit(str(error))

@@ -72,10 +72,11 @@ def serve(
     stock: bool = False,
     env: Mapping[str, str] | None = None,
     python: str | Path = sys.executable,
+    launcher: Sequence[str] = (),
     progress: bool = False,
     timeout: float = 1800,
 ) -> Iterator[Server]:
-    """Run our launcher, or with `stock` SGLang's own, until the block ends."""
+    """Run our launcher, or with `stock` SGLang's own, or else `launcher`, until the block ends."""
     environment = dict(os.environ)
     if stock:
         environment[_switches.PLUGIN.variable] = "0"
@@ -85,10 +86,10 @@ def serve(
     for dump in ("SGLANG_PYSPY_DUMP_BEFORE_CRASH", "SGLANG_CUDA_COREDUMP_BEFORE_CRASH"):
         environment.setdefault(dump, "0")
     environment.update(env or {})
-    launcher = "sglang.launch_server" if stock else "sglang_mm_resident.launch_server"
+    module = "sglang.launch_server" if stock else "sglang_mm_resident.launch_server"
     port = free_port()
     model = Path(model).resolve() if Path(model).exists() else model
-    command = [str(python), "-m", launcher, "--model-path", str(model), *flags]
+    command = [str(python), *(launcher or ("-m", module)), "--model-path", str(model), *flags]
     command += ["--host", HOST, "--port", str(port)]
     with tempfile.NamedTemporaryFile(prefix="sglang-", suffix=".log") as log:
         # Its own session: Ctrl-C reaches only us, and we stop the server in order.

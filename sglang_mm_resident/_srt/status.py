@@ -1,12 +1,14 @@
 """What a process reports under `mm_resident` in /server_info, and how a feature declares it.
 
-Counts are summed over data-parallel ranks; facts are the same on every rank. A dotted name
-nests: "moe.stock_calls" is reported as {"moe": {"stock_calls": ...}}.
+Counts are summed over data-parallel ranks and tokenizer workers; facts are the same on every rank.
+A dotted name nests: "moe.stock_calls" is reported as {"moe": {"stock_calls": ...}}. In /metrics it
+is sglang:mm_resident_moe_stock_calls_total.
 """
 
 import functools
 import logging
 from collections import defaultdict
+from collections.abc import Mapping
 from typing import Any
 
 logger = logging.getLogger(__name__)
@@ -37,7 +39,7 @@ class Level(Series):
 
 
 class Labelled(Series):
-    """One counter for each label, under a common name."""
+    """One counter for each label. /metrics calls it `reason`, or `x` if the name ends in _by_x."""
 
     def add(self, label: str) -> None:
         counts[f"{self.name}.{label}"] += 1
@@ -48,11 +50,11 @@ class Reasons(Labelled):
 
     def __init__(self, feature: str, work: str, **explanations: str) -> None:
         super().__init__(f"{feature}.stock_reasons", f"Times that {work} was left to stock code")
-        self._work, self._explanations = work, explanations
+        self._work, self.explanations = work, explanations
 
     def add(self, label: str) -> None:
         super().add(label)
-        log_once(f"{self._work} runs on stock code: {self._explanations[label]}", logging.WARNING)
+        log_once(f"{self._work} runs on stock code: {self.explanations[label]}", logging.WARNING)
 
 
 def decide(feature: str, reason: str | None, *, log: bool = True) -> bool:
@@ -70,15 +72,30 @@ def log_once(message: str, level: int = logging.INFO) -> None:
     logger.log(level, "mm_resident: %s", message)
 
 
+def states() -> dict[str, bool]:
+    """Each feature, and each part of one, with whether it is on."""
+    return {
+        "positions" if name == "active" else name.removesuffix(".enabled"): value
+        for name, value in facts.items()
+        if isinstance(value, bool)
+    }
+
+
 def snapshot(deltas_uploaded: int) -> dict[str, Any]:
-    report: dict[str, Any] = {
+    """A scheduler's report."""
+    return {
         "deltas_uploaded": deltas_uploaded,
         "decode_steps": counts.get("steps_by_mode.decode", 0),
         "stock_steps": counts.get("stock_steps_by_mode.decode", 0),
         "steps_by_mode": {},
         "stock_steps_by_mode": {},
+        **nested({**facts, **counts}),
     }
-    for name, value in (*facts.items(), *counts.items()):
+
+
+def nested(values: Mapping[str, Any]) -> dict[str, Any]:
+    report: dict[str, Any] = {}
+    for name, value in values.items():
         *parents, leaf = name.split(".")
         section = report
         for parent in parents:

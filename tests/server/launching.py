@@ -1,5 +1,7 @@
 """Flags and environments for the servers under test."""
 
+import sysconfig
+
 from bench.harness.versions import NEWEST_ENV
 
 CPU = ("--device", "cpu")
@@ -7,3 +9,4 @@ TORCH = {"TRITON_INTERPRET": "0", "OMP_NUM_THREADS": "1", "TORCHDYNAMO_DISABLE":
 TRITON = TORCH | {"TRITON_INTERPRET": "1"}
 NEWEST = TRITON | NEWEST_ENV
 TWO_RANKS = {"SGLANG_CPU_OMP_THREADS_BIND": "0|1"}
+SGLANG_SERVE = (f"{sysconfig.get_path('scripts')}/sglang", "serve")

@@ -6,16 +6,16 @@ from bench.harness.judge import generated
 from bench.harness.prompts import Image, Prompt
 from bench.harness.versions import NEWEST_VERSION
 from sglang_mm_resident._switches import MIXED
-from tests.server import client
+from tests.server import client, metrics
 from tests.server.launching import NEWEST, TORCH, TWO_RANKS
 
-CHUNKS = ("--chunked-prefill-size", "32")
+CHUNKS = ("--chunked-prefill-size", "32", "--enable-metrics")
 MIXING = {MIXED.variable: "1"}
 RETRACT = {"SGLANG_TEST_RETRACT": "1", "SGLANG_TEST_RETRACT_INTERVAL": "5"}
 # The soak test has overlap and chunks on 0.5.23.
 SETUPS = {
     "0.5.23": (("--disable-overlap-schedule", "--tp", "2"), TORCH | TWO_RANKS),
-    NEWEST_VERSION: (("--enable-streaming-session",), NEWEST),
+    NEWEST_VERSION: (("--enable-streaming-session", "--tokenizer-worker-num", "2"), NEWEST),
 }
 
 
@@ -61,6 +61,10 @@ class Modes:
             if prompt.images
         ]
         assert max(retractions) >= 2
+
+    def test_metrics_count_the_work_once(self, server, judge):
+        client.check_together(server, judge)
+        assert [labels["tp_rank"] for labels in metrics.check(server)] == ["0"]
 
 
 class TestOldestWithoutOverlap(Modes):

@@ -1,9 +1,15 @@
 """The launcher is never silently inactive, and leaves alone what is not its business."""
 
+import json
+import os
+import subprocess
+import sys
+
 import pytest
 import requests
 
 from bench.harness.server import ServerError
+from sglang_mm_resident import __version__
 from tests.server import client, plugins, saboteur
 from tests.server.launching import TORCH
 
@@ -14,6 +20,38 @@ def test_device_cpu_needs_no_other_flag(default_server, judge):
     assert info["mm_resident"]["backend"] == "torch"
     assert info["max_total_num_tokens"] == 8192
     assert requests.get(default_server.url + "/get_server_info").json()["mm_resident"]["active"]
+
+
+def test_the_server_says_what_it_is(default_server):
+    assert default_server.counters()["version"] == __version__
+    (line,) = [line for line in default_server.log().splitlines() if "sglang-mm-resident 0" in line]
+    assert f"sglang-mm-resident {__version__}, on torch: positions on, rotary " in line
+    assert "moe off" in line
+
+
+def test_the_offline_engine(servers, checkpoints, judge, tmp_path):
+    servers.stop()
+    body = client.ONE_IMAGE.generate_body(8)
+    body["prompt"] = body.pop("text")
+    done = subprocess.run(
+        [
+            sys.executable,
+            "-m",
+            "tests.server.offline",
+            checkpoints(),
+            json.dumps(body),
+            tmp_path / "out",
+        ],
+        env=os.environ | TORCH | {"SGLANG_MM_RESIDENT": "1"},
+        capture_output=True,
+        text=True,
+        timeout=400,
+    )
+    assert done.returncode == 0, done.stderr
+    reply, ours = json.loads((tmp_path / "out").read_text())
+    assert client.verdict(judge, client.ONE_IMAGE, reply).right
+    assert (ours["version"], ours["stock_steps"]) == (__version__, 0)
+    assert ours["decode_steps"] >= 7
 
 
 def test_seam_lost_in_a_worker_stops_the_launch(servers, tmp_path):

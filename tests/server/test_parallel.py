@@ -3,9 +3,11 @@
 import pytest
 
 from bench.harness.judge import generated
-from sglang_mm_resident._switches import ROTARY
-from tests.server import client
-from tests.server.launching import TORCH, TRITON, TWO_RANKS
+from sglang_mm_resident._switches import PLUGIN, ROTARY
+from tests.server import client, metrics
+from tests.server.launching import SGLANG_SERVE, TORCH, TRITON, TWO_RANKS
+
+MISSPELT = "SGLANG_MM_RESIDENT_ROTERY"
 
 
 def decode_steps(server):
@@ -17,11 +19,13 @@ class TestPipelineParallel:
     @pytest.fixture
     def server(self, servers):
         # input_embeds needs the radix cache off.
-        return servers("--pp-size", "2", "--disable-radix-cache", env=TORCH | TWO_RANKS)
+        flags = ("--pp-size", "2", "--disable-radix-cache", "--enable-metrics")
+        return servers(*flags, env=TORCH | TWO_RANKS)
 
     def test_mixed_batch(self, server, judge):
         client.check_together(server, judge)
         assert client.pools(server) == server.info()["pp_size"] == 2
+        assert len(metrics.check(server)) == 1
 
     def test_input_embeds_after_an_image_request(self, server, judge):
         client.check(server, judge, client.ONE_IMAGE)
@@ -33,10 +37,13 @@ class TestPipelineParallel:
 
 
 class TestDataParallel:
+    """Started by `sglang serve`."""
+
     @pytest.fixture
     def server(self, servers):
-        env = TORCH | TWO_RANKS | {ROTARY.variable: "0"}
-        return servers("--dp", "2", "--tokenizer-worker-num", "2", env=env)
+        env = TORCH | TWO_RANKS | {PLUGIN.variable: "yes", ROTARY.variable: "0", MISSPELT: "1"}
+        flags = ("--dp", "2", "--tokenizer-worker-num", "2", "--enable-metrics")
+        return servers(*flags, env=env, launcher=SGLANG_SERVE)
 
     def test_counters_add_up_over_the_ranks(self, server, judge):
         for rank in (0, 1):
@@ -44,6 +51,22 @@ class TestDataParallel:
         steps = decode_steps(server)
         assert len(steps) == 2 and min(steps) > 10
         assert server.counters()["decode_steps"] == sum(steps)
+        assert sorted(labels["dp_rank"] for labels in metrics.check(server)) == ["0", "1"]
+
+    def test_the_switches_in_force_are_told_once(self, server):
+        switches = server.counters()["switches"]
+        assert switches[PLUGIN.variable] and not switches[ROTARY.variable]
+        log = server.log()
+        assert (
+            log.count(f"{MISSPELT} is not a switch, and is ignored. Is it {ROTARY.variable}?") == 1
+        )
+        assert log.count("positions on, rotary off") == 1
+        states = {
+            (sample.labels["feature"], sample.value)
+            for sample in metrics.samples(server)
+            if sample.name == "sglang:mm_resident_enabled"
+        }
+        assert states >= {("positions", 1), ("rotary", 0)}
 
     def test_every_tokenizer_worker_reports_us(self, server):
         assert server.info()["tokenizer_worker_num"] == 2
@@ -58,10 +81,14 @@ class TestDataParallel:
 
 def test_dp_attention_with_an_idle_rank(servers, judges):
     """On Qwen3-VL: SGLang's Qwen2 layers have no DP attention."""
-    flags, judge = ("--tp", "2", "--dp", "2", "--enable-dp-attention"), judges("qwen3-vl")
+    flags, judge = (
+        ("--tp", "2", "--dp", "2", "--enable-dp-attention", "--enable-metrics"),
+        judges("qwen3-vl"),
+    )
     server = servers(*flags, family="qwen3-vl", env=TRITON | TWO_RANKS)  # it gathers in Triton
     before = decode_steps(server)
     client.check_together(server, judge, routed_dp_rank=1)
     idle, busy = sorted(decode_steps(server))
     assert idle in before and busy > max(before)
     client.check_together(server, judge)
+    assert len(metrics.check(server)) == 2

@@ -1,13 +1,18 @@
 """A plain-torch platform, so that SGLang's GPU wheel serves on any CPU."""
 
 import functools
+import os
 from collections.abc import Callable
 from typing import Any
 
 import torch
+from sglang.srt import platforms
 from sglang.srt.platforms.cpu import CpuDeviceMixin
 from sglang.srt.platforms.device_mixin import PlatformEnum
 from sglang.srt.platforms.interface import SRTPlatform
+
+from sglang_mm_resident._errors import LaunchError
+from sglang_mm_resident._plugin import CPU_PLATFORM
 
 _DEFAULTS = {
     "mm_attention_backend": "sdpa",
@@ -72,3 +77,18 @@ class TorchCpuPlatform(CpuDeviceMixin, SRTPlatform):
 
     def is_pin_memory_available(self, device: torch.device | str | None = None) -> bool:
         return False
+
+
+def adopt_late() -> None:
+    """`Engine(device="cpu")` names its device after SGLang has chosen a platform, on import."""
+    chosen = platforms.current_platform
+    if chosen.is_out_of_tree() or chosen.is_cpu():
+        return
+    if type(chosen) is not SRTPlatform:
+        raise LaunchError(
+            "SGLang has already chosen this machine's accelerator. To run on the CPU, set "
+            f"SGLANG_PLATFORM={CPU_PLATFORM} before importing it."
+        )
+    os.environ["SGLANG_PLATFORM"] = CPU_PLATFORM  # for the workers
+    chosen.__class__ = TorchCpuPlatform  # SGLang's modules hold this very object
+    TorchCpuPlatform.__init__(chosen)

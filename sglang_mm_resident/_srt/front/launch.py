@@ -1,7 +1,6 @@
-"""What runs in the launching process: it makes every worker prove that our hooks took hold."""
+"""Installs the front process's hooks, and makes every worker prove that its own took hold."""
 
 import functools
-import importlib
 import multiprocessing
 import os
 import signal
@@ -10,15 +9,16 @@ from collections.abc import Callable
 from typing import Any
 
 from sglang.srt.plugins import load_plugins
+from sglang.srt.plugins.hook_registry import HookRegistry
 
 from sglang_mm_resident._errors import LaunchError, not_installed
-from sglang_mm_resident._srt.seams import Seam, install, require
+from sglang_mm_resident._srt.seams import Seam, require
 
-_HTTP_APP = "sglang_mm_resident._srt.front.http_app"
+_ENGINE = "sglang.srt.entrypoints.engine"
 
 
 def require_worker_seams() -> None:
-    """SGLang logs and swallows a plugin's errors, so look for ourselves."""
+    """SGLang logs and swallows a hook's errors, so look for ourselves."""
     load_plugins()
     try:
         from sglang_mm_resident._srt import worker
@@ -30,7 +30,7 @@ def require_worker_seams() -> None:
 def _run_checked_worker(run_scheduler: Callable[..., None], *args: Any, **kwargs: Any) -> None:
     try:
         require_worker_seams()
-    except LaunchError as error:
+    except (LaunchError, SystemExit) as error:
         print(error, file=sys.stderr, flush=True)
         parent = multiprocessing.parent_process()
         if parent is not None and parent.pid is not None and parent.pid == os.getppid():
@@ -47,25 +47,48 @@ def _launch_checked_workers(
 
 
 @functools.cache
-def _hook_server() -> None:
+def _register_front() -> list[Seam]:
+    try:
+        from sglang_mm_resident._srt.front import server_info, tokenizer
+    except (ImportError, AttributeError) as error:
+        raise not_installed(str(error)) from error
+
+    server_info.replace_route()
     launch = Seam(
-        "sglang.srt.entrypoints.engine.Engine._launch_subprocesses",
+        f"{_ENGINE}.Engine._launch_subprocesses",
         _launch_checked_workers,
         uses=("run_scheduler_process_func",),
     )
-    install([launch])
-    require([launch])
-    importlib.import_module(_HTTP_APP)
-    # Extra tokenizer workers import the app by this name, and may load no plugins.
-    os.environ.setdefault("SGLANG_HTTP_SERVER_APP_PATH", f"{_HTTP_APP}:app")
+    front = [launch, *server_info.seams(), *tokenizer.seams()]
+    for seam in front:
+        seam.register()
+    return front
 
 
-def _hook_server_once_resolved(original: Callable[..., None], server_args: Any) -> None:
+def require_front_seams() -> None:
+    front = _register_front()
+    HookRegistry.apply_hooks()
+    require(front)
+
+
+def _resolve(original: Callable[..., None], server_args: Any) -> None:
     """Resolving sets variables that SGLang's modules read on import, so import none before it."""
+    if server_args.device == "cpu":
+        from sglang_mm_resident._srt.front import cpu_platform
+
+        cpu_platform.adopt_late()
     original(server_args)
-    if multiprocessing.parent_process() is None:
-        _hook_server()
+    if multiprocessing.parent_process() is None or _ENGINE in sys.modules:
+        require_front_seams()
 
 
 def seams() -> list[Seam]:
-    return [Seam("sglang.srt.server_args.ServerArgs.resolve_once", _hook_server_once_resolved)]
+    return [Seam("sglang.srt.server_args.ServerArgs.resolve_once", _resolve)]
+
+
+def register() -> None:
+    for seam in seams():
+        seam.register()
+    # `sglang.Engine` resolves its arguments only when it is already launching its workers.
+    if _ENGINE in sys.modules:
+        _register_front()

@@ -1,0 +1,45 @@
+"""What runs in each process that tokenizes: the launching one, or every tokenizer worker."""
+
+import logging
+import os
+from collections.abc import Callable
+from typing import Any
+
+from sglang.srt.managers.multi_tokenizer_mixin import TokenizerWorker
+
+from sglang_mm_resident._srt import metrics, status
+from sglang_mm_resident._srt.front import shared_counts
+from sglang_mm_resident._srt.seams import Seam
+
+# Each has `seams()` and `prepare(tokenizer_manager)`.
+FEATURES: tuple[Any, ...] = ()
+
+_APP_VARIABLE, _APP = "SGLANG_HTTP_SERVER_APP_PATH", "sglang_mm_resident._srt.front.http_app:app"
+
+
+def _start_manager(original: Callable[..., None], manager: Any, *args: Any, **kwargs: Any) -> None:
+    shared_counts.start(shared=isinstance(manager, TokenizerWorker))
+    original(manager, *args, **kwargs)
+    for feature in FEATURES:
+        feature.prepare(manager)
+    if manager.enable_metrics:
+        metrics.Exporter(manager.metrics_collector, lambda: dict(status.counts)).start()
+
+
+def _start_router(original: Callable[..., None], router: Any, *args: Any, **kwargs: Any) -> None:
+    """There is a router only if tokenizer workers are about to start."""
+    router.mm_resident_counts = shared_counts.make_folder()
+    if os.environ.setdefault(_APP_VARIABLE, _APP) != _APP:
+        status.log_once(
+            f"with {_APP_VARIABLE} set, your app must import ours: {_APP}", logging.WARNING
+        )
+    original(router, *args, **kwargs)
+
+
+def seams() -> list[Seam]:
+    managers = "sglang.srt.managers"
+    return [
+        Seam(f"{managers}.tokenizer_manager.TokenizerManager.__init__", _start_manager),
+        Seam(f"{managers}.multi_tokenizer_mixin.MultiTokenizerRouter.__init__", _start_router),
+        *(seam for feature in FEATURES for seam in feature.seams()),
+    ]
