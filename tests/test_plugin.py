@@ -3,10 +3,11 @@
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
-from sglang_mm_resident import _plugin
+from sglang_mm_resident import __version__, _plugin, _switches
 from sglang_mm_resident._srt import status
 
 
@@ -65,13 +66,67 @@ def test_installing_hooks_nothing():
         ({"SGLANG_PLUGINS": "other"}, "SGLANG_PLUGINS=other excludes our plugin: add mm_resident"),
         ({"SGLANG_PLATFORM": "vendor"}, "SGLANG_PLATFORM=vendor makes SGLang skip our plugin"),
         ({"SGLANG_MM_RESIDENT_MOE": "maybe"}, "SGLANG_MM_RESIDENT_MOE must be 0 or 1"),
+        ({"SGLANG_MM_RESIDENT": "maybe"}, "SGLANG_MM_RESIDENT must be 0 or 1"),
     ],
 )
 def test_launcher_names_a_setting_that_defeats_it(env, message):
-    command = [sys.executable, "-m", "sglang_mm_resident.launch_server"]
-    done = subprocess.run(command, env=os.environ | env, capture_output=True, text=True)
+    done = launcher(env=env)
     assert done.returncode == 1
     assert message in done.stderr and "Traceback" not in done.stderr
+
+
+def launcher(*flags, env=None):
+    command = [sys.executable, "-m", "sglang_mm_resident.launch_server", *flags]
+    return subprocess.run(command, env=os.environ | (env or {}), capture_output=True, text=True)
+
+
+@pytest.mark.parametrize("entry_point", [_plugin.register, _plugin.cpu_platform])
+@pytest.mark.parametrize(
+    ("env", "message"),
+    [
+        ({"SGLANG_MM_RESIDENT": "maybe"}, "must be 0 or 1"),
+        ({"SGLANG_MM_RESIDENT": "1", "SGLANG_MM_RESIDENT_MOE": "2"}, "_MOE must be 0 or 1"),
+        ({"SGLANG_MM_RESIDENT": "1", "SGLANG_PLUGINS": "other"}, "excludes our plugin"),
+    ],
+)
+def test_other_launchers_stop_too(entry_point, env, message):
+    """SGLang swallows any Exception that an entry point raises."""
+    os.environ.update(env)
+    with pytest.raises(SystemExit, match=message):
+        entry_point()
+
+
+def test_off_is_off_whatever_else_is_wrong():
+    os.environ.update(SGLANG_MM_RESIDENT="0", SGLANG_MM_RESIDENT_MOE="2", SGLANG_PLUGINS="other")
+    assert not _plugin.wanted()
+
+
+@pytest.mark.parametrize(
+    ("name", "nearest"),
+    [
+        ("SGLANG_MM_RESIDENT_FUSEKV", "SGLANG_MM_RESIDENT_FUSE_KV"),
+        ("SGLANG_MM_RESIDENT_TUNNING", "SGLANG_MM_RESIDENT_TUNING"),
+        ("sglang_mm_resident_moe", "SGLANG_MM_RESIDENT_MOE"),
+    ],
+)
+def test_an_unknown_switch_is_logged_with_the_nearest(name, nearest, caplog):
+    os.environ.update({name: "1", "SGLANG_MM_RESIDENT_ROTARY": "0"})
+    _plugin.register()
+    (message,) = caplog.messages
+    assert name in message and message.endswith(f"Is it {nearest}?")
+
+
+def test_version():
+    assert launcher("--version").stdout.startswith(f"sglang-mm-resident {__version__} (SGLang ")
+
+
+def test_help_and_the_operators_page_list_every_switch():
+    done = launcher("--help")
+    page = (Path(__file__).parents[1] / "docs/operating.md").read_text()
+    assert done.returncode == 0 and "--tensor-parallel-size" in done.stdout
+    for switch in _switches.every():
+        assert switch.meaning and switch.meaning in done.stdout, switch.variable
+        assert f"| `{switch.variable}` |" in page
 
 
 def test_ranks_add_their_counts_and_share_their_facts():

@@ -29,6 +29,21 @@ def test_the_server_says_what_it_is(default_server):
     assert "moe off" in line
 
 
+def test_server_info_has_every_field_of_the_first_release(default_server, judge):
+    client.check(default_server, judge, client.ONE_IMAGE)
+    released = {
+        "": "active backend deltas_uploaded decode_steps stock_steps stock_steps_by_mode",
+        "steps_by_mode": "extend decode",
+        "rotary": "enabled fused_norm fused_kv kernel_calls fused_norm_calls fused_kv_calls "
+        "stock_calls",
+        "moe": "enabled kernel_calls stock_calls late_checks",
+    }
+    info = default_server.info()
+    for ours in (info["mm_resident"], info["internal_states"][0]["mm_resident"]):
+        for section, fields in released.items():
+            assert set(fields.split()) <= set(ours[section] if section else ours)
+
+
 def test_the_offline_engine(servers, checkpoints, judge, tmp_path):
     servers.stop()
     body = client.ONE_IMAGE.generate_body(8)

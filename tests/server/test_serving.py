@@ -88,7 +88,11 @@ def test_the_cpu_preset_stops_cleanly_and_resumes(servers, checkpoints, tmp_path
 
 
 def test_a_control_on_running_servers_of_the_newest_sglang(servers, tmp_path):
-    server, path = servers(stock=True, env=TORCH | NEWEST_ENV), tmp_path / "r.json"
+    """The stock server is our launcher's, rolled back."""
+    server = servers(env=TORCH | NEWEST_ENV | {"SGLANG_MM_RESIDENT": "0"})
+    assert "is off (SGLANG_MM_RESIDENT=0): serving stock SGLang" in server.log()
+    info, path = server.info(), tmp_path / "r.json"
+    assert "mm_resident" not in info and "mm_resident" not in info["internal_states"][0]
     flags = ["--control", "--preset", "cpu", "--rounds", "1", "--num-prompts", "4"]
     run = subprocess.run(
         [*COMMAND, *urls(server), *flags, "--output", path],

@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from sglang.srt.managers.multi_tokenizer_mixin import TokenizerWorker
+from sglang.srt.runtime_context import get_serving
 
 from sglang_mm_resident._srt import metrics, status
 from sglang_mm_resident._srt.front import shared_counts
@@ -18,7 +18,7 @@ _APP_VARIABLE, _APP = "SGLANG_HTTP_SERVER_APP_PATH", "sglang_mm_resident._srt.fr
 
 
 def _start_manager(original: Callable[..., None], manager: Any, *args: Any, **kwargs: Any) -> None:
-    shared_counts.start(shared=isinstance(manager, TokenizerWorker))
+    shared_counts.start(shared=get_serving().tokenizer_worker_num > 1)
     original(manager, *args, **kwargs)
     for feature in FEATURES:
         feature.prepare(manager)
@@ -31,7 +31,7 @@ def _start_router(original: Callable[..., None], router: Any, *args: Any, **kwar
     router.mm_resident_counts = shared_counts.make_folder()
     if os.environ.setdefault(_APP_VARIABLE, _APP) != _APP:
         status.log_once(
-            f"with {_APP_VARIABLE} set, your app must import ours: {_APP}", logging.WARNING
+            f"with {_APP_VARIABLE} set, your app must call load_plugins()", logging.WARNING
         )
     original(router, *args, **kwargs)
 
