@@ -31,7 +31,8 @@ def test_functions(function):
 
 
 def test_switches():
-    assert surface.switches().items() >= RELEASED["switches"].items()
+    assert surface.switches().keys() >= RELEASED["switches"].keys()
+    assert not _switches.PLUGIN.default  # A feature may become the default, but never the plugin.
     assert _switches.TUNING.variable == _tuning.VARIABLE == "SGLANG_MM_RESIDENT_TUNING"
 
 
