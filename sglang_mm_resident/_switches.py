@@ -58,13 +58,15 @@ FUSE_NORM = Switch("SGLANG_MM_RESIDENT_FUSE_NORM", True, "The q/k norm in that k
 FUSE_KV = Switch("SGLANG_MM_RESIDENT_FUSE_KV", True, "The KV write in that kernel")
 MIXED = Switch("SGLANG_MM_RESIDENT_MIXED", False, "Prefill in small pieces inside decode steps")
 MOE = Switch("SGLANG_MM_RESIDENT_MOE", False, "The SiLU + FP8 kernel for MoE layers")
+MEDIA = Switch("SGLANG_MM_RESIDENT_MEDIA", True, "Each image decoded, uploaded and encoded once")
 
-ALL = (PLUGIN, ROTARY, FUSE_NORM, FUSE_KV, MIXED, MOE)
+ALL = (PLUGIN, ROTARY, FUSE_NORM, FUSE_KV, MIXED, MOE, MEDIA)
 
 TUNING = File("SGLANG_MM_RESIDENT_TUNING", "A table of kernel settings tuned for this GPU")
+STORE_MB = Number("SGLANG_MM_RESIDENT_STORE_MB", None, "Device memory for embeddings, in MiB")
 
 # Those that are not on or off.
-SETTINGS: tuple[Number | File, ...] = (TUNING,)
+SETTINGS: tuple[Number | File, ...] = (TUNING, STORE_MB)
 
 
 def every() -> tuple[Switch | Number | File, ...]:

@@ -51,7 +51,7 @@ class Judge:
         self._rounding = None if dtype == "float32" else auto.from_pretrained(model, dtype=dtype)
         self.processor = transformers.AutoProcessor.from_pretrained(model)
 
-    def encode(self, prompt: Prompt, *, chat: bool = False) -> dict[str, Any]:
+    def encode(self, prompt: Prompt, *, chat: bool = False, **options: Any) -> dict[str, Any]:
         text = prompt.text()
         if chat:
             text = self.processor.apply_chat_template(
@@ -62,7 +62,12 @@ class Judge:
             media["images"] = [image.pixels() for image in prompt.images]
         if prompt.videos:
             media["videos"] = [video.pixels() for video in prompt.videos]
-        return dict(self.processor(text=[text], **media, return_tensors="pt"))
+            media["do_sample_frames"] = False
+            media["video_metadata"] = [
+                {"fps": v.fps, "total_num_frames": v.frames, "frames_indices": [*range(v.frames)]}
+                for v in prompt.videos
+            ]
+        return dict(self.processor(text=[text], **media, **options, return_tensors="pt"))
 
     @torch.inference_mode()
     def logprobs(self, history: History, model: Any = None) -> torch.Tensor:

@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 from PIL import Image as pil
 
+_PLACEHOLDERS = [f"<|vision_start|><|{kind}_pad|><|vision_end|>" for kind in ("image", "video")]
+
 
 @dataclass(frozen=True)
 class Image:
@@ -29,11 +31,12 @@ class Image:
 
 @dataclass(frozen=True)
 class Video:
-    """Seeded noise in a GIF, at the 2 frames a second that SGLang samples."""
+    """Seeded noise in a GIF. At up to 2 frames a second, SGLang takes every frame."""
 
     width: int
     height: int
     frames: int = 4
+    fps: int = 2
 
     def pixels(self) -> list[pil.Image]:
         stills = (Image(self.width, self.height, seed).pixels() for seed in range(self.frames))
@@ -42,7 +45,7 @@ class Video:
     def url(self) -> str:
         gif = io.BytesIO()
         first, *rest = self.pixels()
-        first.save(gif, "GIF", save_all=True, append_images=rest, duration=500)
+        first.save(gif, "GIF", save_all=True, append_images=rest, duration=1000 // self.fps)
         return "data:video/gif;base64," + base64.b64encode(gif.getvalue()).decode()
 
 
@@ -71,9 +74,7 @@ class Prompt:
     def text(self) -> str:
         """Qwen's raw form, with no chat template."""
         return "".join(
-            part
-            if isinstance(part, str)
-            else f"<|vision_start|><|{type(part).__name__.lower()}_pad|><|vision_end|>"
+            part if isinstance(part, str) else _PLACEHOLDERS[isinstance(part, Video)]
             for part in self.parts
         )
 

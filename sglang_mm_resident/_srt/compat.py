@@ -1,5 +1,7 @@
 """Tells the supported SGLang versions apart, and finds what moved between them."""
 
+import importlib
+from types import ModuleType
 from typing import Any
 
 from sglang.srt.model_executor.forward_batch_info import ForwardBatch
@@ -8,11 +10,39 @@ from sglang.srt.model_executor.forward_batch_info import ForwardBatch
 IS_1 = hasattr(ForwardBatch, "extend_mrope_positions_cpu")
 
 if IS_1:
-    from sglang.srt.managers.req_types import MultimodalInputs
+    from sglang.srt.managers.req_types import (
+        MultimodalDataItem,
+        MultimodalInputs,
+        MultimodalProcessorOutput,
+    )
+    from sglang.srt.multimodal.media_io import get_video_bytes as video_bytes
+    from sglang.srt.multimodal.modality import Modality
 else:
-    from sglang.srt.managers.schedule_batch import MultimodalInputs
+    from sglang.srt.managers.schedule_batch import (
+        Modality,
+        MultimodalDataItem,
+        MultimodalInputs,
+        MultimodalProcessorOutput,
+    )
+    from sglang.srt.utils.common import get_video_bytes as video_bytes
 
-__all__ = ["IS_1", "MultimodalInputs", "ragged_verify_layout", "stock_clamps_after_silu"]
+__all__ = [
+    "IS_1",
+    "Modality",
+    "MultimodalDataItem",
+    "MultimodalInputs",
+    "MultimodalProcessorOutput",
+    "qwen_video_rules",
+    "ragged_verify_layout",
+    "stock_clamps_after_silu",
+    "video_bytes",
+]
+
+
+def qwen_video_rules() -> ModuleType:
+    """Where SGLang keeps `smart_nframes` and its pixel budgets for clips."""
+    name = "qwen_vl_media_processing" if IS_1 else "processors.qwen_vl"
+    return importlib.import_module(f"sglang.srt.multimodal.{name}")
 
 
 def ragged_verify_layout(forward_batch: ForwardBatch) -> Any:

@@ -4,11 +4,11 @@ from typing import Any
 
 from sglang.srt.model_executor.model_runner import ModelRunner
 
-from sglang_mm_resident._srt import mixed, moe, positions, reporting, rotary, tower
+from sglang_mm_resident._srt import media, mixed, moe, positions, reporting, rotary, tower
 from sglang_mm_resident._srt.seams import Seam, require
 
 # Each has `seams()` and `prepare(runner)`.
-FEATURES = (positions, rotary, mixed, moe, tower)
+FEATURES = (positions, rotary, mixed, moe, media, tower)
 
 
 class ResidentModelRunner(ModelRunner):

@@ -1,8 +1,14 @@
 """SGLang decodes video with torchcodec, which looks for FFmpeg's libraries by their usual names."""
 
+import base64
+import io
 import os
 import re
 from importlib.metadata import files
+
+import av
+
+from bench.harness.prompts import Image, Video
 
 
 def library_env(directory):
@@ -12,3 +18,18 @@ def library_env(directory):
             (directory / "".join(found.groups())).symlink_to(libraries := path.locate())
     search = [str(directory), str(libraries.parent), os.environ.get("LD_LIBRARY_PATH")]
     return {"LD_LIBRARY_PATH": os.pathsep.join(filter(None, search))}
+
+
+class Clip(Video):
+    """In a lossless movie: a GIF cannot hold every rate, and merges equal frames."""
+
+    def pixels(self):
+        return [Image(self.width, self.height, seed).pixels() for seed in range(self.frames)]
+
+    def url(self):
+        with av.open(file := io.BytesIO(), "w", format="mov") as container:
+            stream = container.add_stream("png", self.fps)
+            stream.width, stream.height, stream.pix_fmt = self.width, self.height, "rgb24"
+            for frame in (*map(av.VideoFrame.from_image, self.pixels()), None):
+                container.mux(stream.encode(frame))
+        return "data:video/quicktime;base64," + base64.b64encode(file.getvalue()).decode()

@@ -12,6 +12,7 @@ from sglang.srt.plugins import load_plugins
 from sglang.srt.plugins.hook_registry import HookRegistry
 
 from sglang_mm_resident._errors import LaunchError, not_installed
+from sglang_mm_resident._srt import media
 from sglang_mm_resident._srt.seams import Seam, require
 
 _ENGINE = "sglang.srt.entrypoints.engine"
@@ -77,6 +78,7 @@ def _resolve(original: Callable[..., None], server_args: Any) -> None:
         from sglang_mm_resident._srt.front import cpu_platform
 
         cpu_platform.adopt_late()
+    media.before_resolving(server_args)
     original(server_args)
     if multiprocessing.parent_process() is None or _ENGINE in sys.modules:
         require_front_seams()

@@ -7,12 +7,12 @@ from typing import Any
 
 from sglang.srt.runtime_context import get_serving
 
-from sglang_mm_resident._srt import metrics, status
+from sglang_mm_resident._srt import media, metrics, requests, status
 from sglang_mm_resident._srt.front import shared_counts
 from sglang_mm_resident._srt.seams import Seam
 
-# Each has `seams()` and `prepare(tokenizer_manager)`.
-FEATURES: tuple[Any, ...] = ()
+# Each has `front_seams()`.
+FEATURES = (requests, media)
 
 _APP_VARIABLE, _APP = "SGLANG_HTTP_SERVER_APP_PATH", "sglang_mm_resident._srt.front.http_app:app"
 
@@ -20,8 +20,6 @@ _APP_VARIABLE, _APP = "SGLANG_HTTP_SERVER_APP_PATH", "sglang_mm_resident._srt.fr
 def _start_manager(original: Callable[..., None], manager: Any, *args: Any, **kwargs: Any) -> None:
     shared_counts.start(shared=get_serving().tokenizer_worker_num > 1)
     original(manager, *args, **kwargs)
-    for feature in FEATURES:
-        feature.prepare(manager)
     if manager.enable_metrics:
         metrics.Exporter(manager.metrics_collector, lambda: dict(status.counts)).start()
 
@@ -41,5 +39,5 @@ def seams() -> list[Seam]:
     return [
         Seam(f"{managers}.tokenizer_manager.TokenizerManager.__init__", _start_manager),
         Seam(f"{managers}.multi_tokenizer_mixin.MultiTokenizerRouter.__init__", _start_router),
-        *(seam for feature in FEATURES for seam in feature.seams()),
+        *(seam for feature in FEATURES for seam in feature.front_seams()),
     ]

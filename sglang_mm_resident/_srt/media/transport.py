@@ -1,0 +1,127 @@
+"""Pixels reach the schedulers through shared memory that is written once, however often sent.
+
+Each dispatch gets a new hard link to the pixels' file, which SGLang maps and unlinks on receipt.
+So a request's pixels outlive the front's own cache entry.
+"""
+
+import contextlib
+import fcntl
+import itertools
+import logging
+import os
+import shutil
+import uuid
+import weakref
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from sglang.srt.managers.mm_utils import ShmPointerMMData
+
+from sglang_mm_resident._srt import status
+from sglang_mm_resident._srt.seams import Seam
+
+FOLDER = Path("/dev/shm")
+_PREFIX = "sglang_mm_resident"
+# Below this, the calls that share a file cost more than sending its bytes.
+_SMALLEST_SHARED = 64 * 1024
+_INLINE = status.Counter("media.sent_inline", "Items copied through a socket as /dev/shm was full")
+
+# The file of each live tensor that `share` returned, by the tensor's id. None if it has none.
+_files: dict[int, Path | None] = {}
+
+
+class SharedPixels:
+    """One front process's files. It holds a lock for life, so a later one knows when it died."""
+
+    def __init__(self) -> None:
+        self._stem = f"{_PREFIX}_{uuid.uuid4().hex[:12]}"
+        self._numbers = itertools.count()
+        with contextlib.suppress(OSError):  # without /dev/shm, `share` says so
+            _sweep()
+            # Locked before it has its name, or another launch might take it for dead.
+            unnamed = FOLDER / f"{self._stem}.new"
+            fcntl.flock(os.open(unnamed, os.O_CREAT | os.O_RDWR, 0o600), fcntl.LOCK_EX)
+            unnamed.rename(FOLDER / f"{self._stem}.lock")
+        self.close = weakref.finalize(self, _remove, self._stem, os.getpid())
+
+    def share(self, frames: np.ndarray) -> torch.Tensor:
+        """`frames` as a tensor, whose file goes when the tensor does."""
+        path = None
+        pixels = torch.from_numpy(frames)
+        if frames.nbytes >= _SMALLEST_SHARED:
+            path = FOLDER / f"{self._stem}_{next(self._numbers)}"
+            try:
+                pixels = _write(path, frames)
+            except OSError:
+                _unlink(path)
+                path = None
+        _files[id(pixels)] = path
+        weakref.finalize(pixels, _forget, id(pixels), os.getpid())
+        return pixels
+
+
+def _write(path: Path, frames: np.ndarray) -> torch.Tensor:
+    usage = shutil.disk_usage(FOLDER)
+    if usage.free - frames.nbytes < usage.total // 2:
+        raise OSError("half is left for NCCL and SGLang, which crash without it")
+    with open(os.open(path, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o600), "wb") as file:
+        file.write(frames.data)
+    return torch.from_file(str(path), True, frames.size, dtype=torch.uint8).view(frames.shape)
+
+
+def _forget(key: int, owner: int) -> None:
+    if (path := _files.pop(key)) and os.getpid() == owner:  # a fork must leave the files alone
+        _unlink(path)
+
+
+def _unlink(path: Path) -> None:
+    with contextlib.suppress(OSError):
+        path.unlink()
+
+
+def _remove(stem: str, owner: int) -> None:
+    if os.getpid() == owner:
+        for path in (*FOLDER.glob(f"{stem}_*"), FOLDER / f"{stem}.lock"):
+            _unlink(path)
+
+
+def _sweep() -> None:
+    for lock in FOLDER.glob(f"{_PREFIX}_*.lock"):
+        with contextlib.suppress(OSError), lock.open() as file:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            _remove(lock.stem, os.getpid())
+
+
+def _send(
+    original: Callable[..., Any],
+    tensor: torch.Tensor,
+    precomputed_hash: int | None = None,
+    **options: Any,
+) -> Any:
+    if id(tensor) not in _files:
+        return original(tensor, precomputed_hash, **options)
+    if tensor.nbytes < _SMALLEST_SHARED:
+        return tensor
+    if path := _files[id(tensor)]:
+        link = path.with_name(f"{path.name}_{uuid.uuid4().hex[:12]}")
+        with contextlib.suppress(OSError):
+            os.link(path, link)
+            handle = object.__new__(ShmPointerMMData)
+            vars(handle).update(
+                shm_name=link.name, shape=tensor.shape, dtype=tensor.dtype, tensor=None,
+                precomputed_hash=precomputed_hash, _shm_handle=None, _materialization_error=None,
+            )  # fmt: skip
+            if (unsent := options.get("pending_handles")) is not None:
+                unsent.append(handle)
+            return handle
+    _INLINE.add()
+    status.log_once(f"{FOLDER} is short of room, so pixels take a slower way", logging.WARNING)
+    return tensor
+
+
+def seams() -> list[Seam]:
+    target = "sglang.srt.managers.mm_utils._wrap_shm_or_inline"
+    return [Seam(target, _send, uses=("tensor", "precomputed_hash"))]

@@ -1,0 +1,147 @@
+"""A seeded random walk through admit, evict, retract, abort and flush, judged by Transformers."""
+
+import random
+from array import array
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from sglang.srt.managers import mm_schedule
+from sglang.srt.managers.schedule_batch import Req
+from sglang.srt.sampling.sampling_params import SamplingParams
+
+from bench.harness.judge import Judge
+from bench.harness.prompts import Image, Prompt, Video
+from sglang_mm_resident._errors import LaunchError
+from sglang_mm_resident._srt import compat, status
+from sglang_mm_resident._srt.media import check, files, scheduler
+from sglang_mm_resident._srt.media.encoder import Encoder
+from sglang_mm_resident._srt.media.library import Media
+from sglang_mm_resident._srt.media.processor import describe
+from sglang_mm_resident._srt.media.prompt import Composer
+from sglang_mm_resident.kernels._patchify import op
+
+MEDIA = [Image(56, 84, 1), Image(84, 56, 1), Image(112, 84, 2), Image(56, 56, 3), Video(84, 56, 6)]
+
+
+@pytest.fixture(scope="module")
+def front(started):
+    path, dtype = started.runner.model_config.model_path, str(started.runner.dtype)
+    judge = Judge(path) if dtype == "torch.float32" else Judge(path, dtype.removeprefix("torch."))
+    recipes = check.recipes(judge.processor, {"image": {}, "video": {}})
+    composer = Composer(judge.model.config, judge.processor.tokenizer)
+
+    def media_of(part):
+        video = isinstance(part, Video)
+        frames = torch.from_numpy(np.stack(part.pixels() if video else [part.pixels()]))
+        timing = files.Timing(tuple(range(part.frames)), part.frames, part.fps) if video else None
+        key = bytes([MEDIA.index(part)]) * 32
+        return Media(key, recipes["video" if video else "image"], frames, 0, timing)
+
+    def output(prompt):
+        ids = judge.processor.tokenizer.encode(prompt.text())
+        runs = composer.find_runs(ids, len(prompt.images), len(prompt.videos))
+        media = [media_of(part) for part in (*prompt.images, *prompt.videos)]
+        return describe(composer.compose(ids, runs, media), judge.model.config)
+
+    return SimpleNamespace(judge=judge, output=output)
+
+
+@pytest.fixture
+def rig(started, monkeypatch):
+    started.reset("torch")
+    room = 20 * started.runner.model_config.hidden_size * started.runner.dtype.itemsize
+    monkeypatch.setattr(scheduler, "encoder", Encoder(room, started.runner.dtype))
+    with torch.no_grad():
+        yield started
+
+
+def submit(rig, name, output):
+    sampling = SamplingParams(max_new_tokens=4, temperature=0, ignore_eos=True)
+    sampling.normalize(None)
+    req = Req(name, "", array("q", output.padded_input_ids), sampling, vocab_size=256 + 8)
+    req.multimodal_inputs = compat.MultimodalInputs.from_processor_output(output)
+    req.logprob_start_len = -1
+    return rig.submit(req)
+
+
+def assert_right(front, prompt, req):
+    found = front.judge.verdict([front.judge.encode(prompt)], list(req.output_ids), None)
+    assert found.right and len(req.output_ids) == 4, (prompt, found)
+
+
+def test_every_answer_is_right_through_any_schedule(rig, front):
+    draw, sent, aborted, retracted = random.Random(0), {}, set(), 0
+    for turn in range(120):
+        live = [req for req in sent if not req.finished() and req not in aborted]
+        action = draw.choices(["admit", "step", "retract", "abort", "flush"], [7, 14, 1, 1, 1])[0]
+        if action == "admit":
+            parts = draw.choices(MEDIA, k=draw.randint(1, 3))
+            prompt = Prompt("xyz"[: draw.randint(0, 3)], *parts, "?")
+            sent[submit(rig, f"media-{turn}", front.output(prompt))] = prompt
+        elif action == "retract" and rig.scheduler.chunked_req is None:
+            rig.retract_all()
+            retracted += any(req.is_retracted for req in live)
+        elif action == "abort" and live:
+            aborted.add(victim := draw.choice(live))
+            rig.abort(victim)
+        elif action == "flush":
+            rig.scheduler.flush_cache(empty_cache=False)
+        rig.step()
+        assert scheduler.encoder.store.bytes <= scheduler.encoder.store.budget
+    rig.drain()
+    for req in sent.keys() - aborted:
+        assert_right(front, sent[req], req)
+    assert retracted and aborted and len(sent) > 25
+    assert status.counts["media.store_hits"] and status.counts["media.store_evictions"]
+
+
+@pytest.mark.parametrize("kind", ["patches", "embeddings"])
+def test_stocks_items_may_share_a_step_with_ours(rig, front, kind):
+    prompts = [Prompt(kind[0], image, "?") for image in (MEDIA[3], MEDIA[0])]
+    theirs, encoded = front.output(prompts[0]), front.judge.encode(prompts[0])
+    (item,) = theirs.mm_items
+    item.model_specific_data = {"image_grid_thw": encoded["image_grid_thw"]}
+    item.feature = encoded["pixel_values"]
+    if kind == "embeddings":
+        tower = front.judge.model.model.visual
+        rows = tower(item.feature, encoded["image_grid_thw"]).pooler_output
+        item.feature, item.precomputed_embeddings = None, rows.to(rig.runner.dtype)
+    mm_schedule.embedding_cache.clear()
+    reqs = [submit(rig, "theirs", theirs), submit(rig, "ours", front.output(prompts[1]))]
+    assert len(rig.step().reqs) == 2
+    rig.drain()
+    for prompt, req in zip(prompts, reqs, strict=True):
+        assert_right(front, prompt, req)
+
+
+def test_a_wrong_patchify_kernel_stops_the_launch(started, monkeypatch):
+    right = op.patchify
+    monkeypatch.setattr(op, "patchify", lambda frames, *rest: right(frames.flip(0), *rest))
+    with pytest.raises(LaunchError, match="SGLANG_MM_RESIDENT_MEDIA=0"):
+        scheduler.prepare(started.runner)
+
+
+def test_the_kv_budget_leaves_room_for_the_store(started, monkeypatch):
+    from sglang.srt.mem_cache.kv_cache_configurator import mm_runtime_reservation_gb
+
+    def reserved(megabytes):
+        monkeypatch.setenv("SGLANG_MM_RESIDENT_STORE_MB", str(megabytes))
+        return mm_runtime_reservation_gb(is_multimodal=True, mm_feature_transport="cpu")
+
+    assert reserved(3072) - reserved(0) == 3
+
+
+@pytest.mark.gpu
+def test_a_miss_never_waits_for_the_gpu(rig, front):
+    from sglang_mm_resident._srt.media.encoder import pieces_of
+
+    (item,) = front.output(Prompt(MEDIA[2], "?")).mm_items
+    pieces, tower = list(pieces_of(item, 0, 99)), rig.runner.model.get_image_feature
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        (rows,) = scheduler.encoder.embed(tower, pieces, rig.device)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert len(rows) == 12 and item.feature.is_cpu

@@ -1,0 +1,288 @@
+"""Media through a real server with a 1 MB store and chunks of 64, judged by Transformers."""
+
+import base64
+import hashlib
+import io
+import struct
+import zlib
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+import pytest
+import torch
+from PIL import Image as pil
+from transformers.image_utils import load_image
+
+from bench.harness.judge import Judge, generated
+from bench.harness.prompts import Image, Prompt, Video
+from bench.harness.versions import NEWEST_ENV
+from tests.server import client, ffmpeg
+from tests.server.client import check, generate
+from tests.server.ffmpeg import Clip
+from tests.server.launching import TORCH
+
+STORE = 1 << 20
+ADMIN = {"headers": {"Authorization": "Bearer test"}}
+PLACEHOLDER = Prompt(Image(1, 1)).text()
+
+
+@dataclass(frozen=True)
+class File(Image):
+    """An image given by its bytes, which the judge loads as Transformers does."""
+
+    data: bytes = b""
+
+    @classmethod
+    def of(cls, picture, kind="PNG", **options):
+        picture.save(file := io.BytesIO(), kind, **options)
+        return cls(*picture.size, data=file.getvalue())
+
+    def url(self):
+        return "data:image/png;base64," + base64.b64encode(self.data).decode()
+
+    def pixels(self):
+        return load_image(self.url())
+
+
+@pytest.fixture(scope="module")
+def libraries(tmp_path_factory):
+    return ffmpeg.library_env(tmp_path_factory.mktemp("ffmpeg"))
+
+
+@pytest.fixture(
+    scope="module",
+    params=[("qwen2.5-vl", {}), ("qwen3-vl", NEWEST_ENV)],
+    ids=["qwen2.5-vl", "qwen3-vl on the newest"],
+)
+def setup(request, servers, judges, libraries):
+    family, version = request.param
+    env = TORCH | version | libraries | {"SGLANG_MM_RESIDENT_STORE_MB": "1"}
+    flags = ("--chunked-prefill-size", "64", "--max-total-tokens", "16384")
+    # SGLang 1.0.1 updates no weights without a key.
+    flags += ("--trust-mm-content-hashes", "--admin-api-key", "test")
+    return servers(*flags, family=family, env=env), judges(family)
+
+
+@pytest.fixture
+def server(setup):
+    assert setup[0].post("/flush_cache?timeout=10", **ADMIN).ok
+    return setup[0]
+
+
+@pytest.fixture
+def judge(setup):
+    return setup[1]
+
+
+def side(judge):
+    return 2 * judge.processor.image_processor.patch_size
+
+
+class Spent:
+    """What the media counters gain from here on."""
+
+    def __init__(self, server):
+        self._server, self._before = server, server.counters()["media"]
+
+    def __call__(self, *names):
+        now = self._server.counters()["media"]
+        return [now[name] - self._before[name] for name in names]
+
+
+def assert_right(judge, encoded, reply):
+    found = judge.verdict([encoded], *generated(reply))
+    assert found.right, found
+
+
+def test_an_image_is_decoded_uploaded_and_encoded_once(server, judge):
+    image, spent = Image(6 * side(judge), 5 * side(judge), 20), Spent(server)
+    prompts = [Prompt(letter, image, "What?") for letter in "abcd"]
+    client.check_together(server, judge, prompts, 2)
+    check(server, judge, Prompt("Twice:", image, image, "?"), 2)
+    work = spent("decoded", "uploaded_bytes", "encoded_tokens")
+    assert work == [1, image.width * image.height * 3, 30]
+    assert spent("store_hits")[0] >= 1
+    assert 0 < server.counters()["media"]["store_bytes"] <= STORE
+
+
+def test_several_samples_each_get_the_pixels(server, judge):
+    prompt = Prompt("n", Image(200, 160, 21), "?")
+    for reply in generate(server, prompt, 2, sampling={"n": 3}):
+        assert_right(judge, judge.encode(prompt), reply)
+
+
+def test_equal_pixels_in_another_shape_are_another_image(server, judge):
+    for size in ((3, 6), (6, 3)):
+        grey = pil.new("RGB", [n * side(judge) for n in size], "grey")
+        check(server, judge, Prompt("Grey", File.of(grey), "?"), 2)
+
+
+def test_an_image_beside_a_clip_of_itself(server, judge):
+    class Still(Clip):
+        def pixels(self):
+            return super().pixels()[:1] * 2
+
+    clip = Still(4 * side(judge), 2 * side(judge), 2)
+    check(server, judge, Prompt(File.of(clip.pixels()[0]), "and", clip, "?"), 2)
+
+
+@pytest.mark.parametrize(("kind", "orientation"), [("JPEG", 6), ("JPEG", 3), ("PNG", 8)])
+def test_a_photograph_is_turned_upright(server, judge, kind, orientation):
+    exif = pil.Exif()
+    exif[0x0112] = orientation
+    check(server, judge, Prompt(File.of(Image(150, 70).pixels(), kind, exif=exif), "?"), 2)
+
+
+@pytest.mark.parametrize("mode", ["L", "P", "RGBA", "CMYK"])
+def test_other_colour_modes(server, judge, mode):
+    picture = Image(90, 70).pixels().convert(mode)
+    check(server, judge, Prompt(File.of(picture, "JPEG" if mode == "CMYK" else "PNG"), "?"), 2)
+
+
+def test_max_pixels_is_honoured_and_part_of_the_identity(server, judge):
+    prompt, least = Prompt("Big", Image(300, 220, 22), "?"), side(judge) ** 2
+    check(server, judge, prompt, 2)
+    for most, options in (
+        (12 * least, {"max_pixels": 12 * least}),
+        (6 * least, {"images_kwargs": {"size": {"longest_edge": 6 * least}}}),
+    ):
+        encoded = judge.encode(prompt, size={"shortest_edge": least, "longest_edge": most})
+        assert_right(judge, encoded, generate(server, prompt, 2, mm_processor_kwargs=options))
+
+
+def test_the_same_frames_at_two_rates(server, judge):
+    for fps in (3, 1):
+        clip = Clip(4 * side(judge), 2 * side(judge), 6, fps)
+        check(server, judge, Prompt(clip, "?"), 2, mm_processor_kwargs={"nframes": 6})
+
+
+@pytest.mark.parametrize("size", [(192, 96), (150, 70)])
+def test_a_clip_is_resized_once(server, judge, size):
+    check(server, judge, Prompt("Clip", Video(*size), "?"), 2)
+
+
+def test_a_clip_larger_than_the_store_is_encoded_once_and_spares_the_images(server, judge):
+    """Its steps have 35 tokens, so chunks cut through them. Its time also outruns the text."""
+    image = Image(112, 112, 23)
+    check(server, judge, Prompt("a", image, "?"), 1)
+    spent = Spent(server)
+    prompt = Prompt("Long", Clip(7 * side(judge), 5 * side(judge), 64), "So?")
+    roomy = {"size": {"shortest_edge": 1, "longest_edge": 10**7}}
+    reply = generate(server, prompt, 3, mm_processor_kwargs=roomy)
+    assert_right(judge, judge.encode(prompt, **roomy), reply)
+    check(server, judge, Prompt("b", image, "?"), 1)
+    assert spent("encoded_tokens", "store_hits") == [32 * 35, 1]
+    assert spent("store_evictions")[0] > 0 and STORE < 32 * 35 * 256 * 4
+
+
+def test_an_image_larger_than_the_store_is_encoded_once(server, judge):
+    spent = Spent(server)
+    check(server, judge, Prompt(Image(35 * side(judge), 30 * side(judge)), "?"), 1)
+    assert spent("encoded_tokens") == [35 * 30]
+    assert server.counters()["media"]["store_bytes"] == 0
+
+
+def test_placeholders_may_come_expanded(server, judge):
+    encoded = judge.encode(prompt := Prompt("See", Image(112, 84, 24), Video(128, 64), "?"))
+    bare = judge.processor.tokenizer.encode(prompt.text())
+    for ids in (encoded["input_ids"][0].tolist(), bare):
+        assert_right(judge, encoded, generate(server, prompt, 2, text=None, input_ids=ids))
+
+
+def test_a_path_is_known_by_what_it_holds_now(server, judge, tmp_path):
+    for seed in (25, 26):
+        (image := Image(84, 84, seed)).pixels().save(path := tmp_path / "image.png")
+        check(server, judge, Prompt("File", image, "?"), 2, image_data=[str(path)])
+
+
+def test_a_clients_hash_cannot_fetch_another_image(server, judge):
+    for seed in (27, 28):
+        check(server, judge, Prompt("Hash", Image(84, 84, seed), "?"), 2, mm_hashes=["abcd"])
+
+
+def test_special_input_keeps_stocks_path_beside_ours(server, judge):
+    files = [File.of(Image(56, 56, seed).pixels()) for seed in (31, 32, 33)]
+    prompts, spent = [Prompt(file, "?") for file in files], Spent(server)
+    hashes = None, ["sha256:" + hashlib.sha256(files[1].data).hexdigest()], None
+    with ThreadPoolExecutor(3) as threads:
+        sent = [
+            threads.submit(generate, server, prompt, 2, mm_content_hashes=claimed)
+            for prompt, claimed in zip(prompts, hashes, strict=True)
+        ]
+    for prompt, reply in zip(prompts, sent, strict=True):
+        assert_right(judge, judge.encode(prompt), reply.result())
+    assert spent("decoded") == [2]
+    assert server.counters()["media"]["stock_reasons"] == {"trusted_hashes": 1}
+    assert "runs on stock code: --trust-mm-content-hashes" in server.log()
+
+
+def header_only_png(width, height):
+    def chunk(kind, data):
+        body = kind + data
+        return struct.pack(">I", len(data)) + body + struct.pack(">I", zlib.crc32(body))
+
+    header = chunk(b"IHDR", struct.pack(">IIBBBBB", width, height, 8, 2, 0, 0, 0))
+    return File(width, height, data=b"\x89PNG\r\n\x1a\n" + header + chunk(b"IDAT", b"")).url()
+
+
+def bad_requests(judge):
+    image, start = Image(56, 56).url(), judge.model.config.vision_start_token_id
+    one, pad = {"image_data": [image]}, judge.model.config.image_token_id
+    yield {"text": ""}, "empty"
+    yield {"input_ids": [65, 999999, 66]}, "input_ids[1] is 999999"
+    yield {"input_ids": [-1]}, "input_ids[0] is -1"
+    yield {"text": "a", "return_logprob": True, "top_logprobs_num": 9999}, "top_logprobs_num"
+    yield one | {"input_ids": [start, pad, 999999]}, "input_ids[2]"
+    yield one | {"input_ids": [65, start]}, "ends in <|vision_start|>"
+    yield one | {"input_ids": [start, pad, pad, pad, 65]}, "takes 1 or 4"
+    yield one | {"text": "no placeholder"}, "1 image(s), but its prompt has 0"
+    yield one | {"text": PLACEHOLDER + "<|video_pad|>"}, "0 video(s)"
+    yield one | {"text": PLACEHOLDER, "mm_processor_kwargs": {"max_pixels": -1}}, "max_pixels"
+    for data, cause in (
+        ([header_only_png(14000, 14000)], "178,956,970 pixels"),
+        ([header_only_png(2000, 2000)] * 9, "context length"),
+        ([header_only_png(100, 100)], "Could not load image_data[0]"),
+        ([header_only_png(9000, 20)], "aspect ratio"),
+        ([image, File(1, 1, data=b"text").url()], "image_data[1] is not an image"),
+        (["/no/such/file.png"], "Could not load image_data[0]"),
+        (["x"] * 4097, "the limit is 4096"),
+    ):
+        yield {"text": PLACEHOLDER * len(data), "image_data": data}, cause
+    yield {"text": Prompt(Video(1, 1)).text(), "video_data": [image[:40]]}, "video_data[0]"
+
+
+def test_bad_requests_are_refused_with_their_cause_and_harm_no_other(server, judge):
+    before = sum(server.counters().get("requests", {}).get("refused", {}).values())
+    cases = list(bad_requests(judge))
+    with ThreadPoolExecutor(1) as thread:
+        bystander = thread.submit(generate, server, client.TWO_IMAGES, 40)
+        for body, cause in cases:
+            reply = server.post("/generate", body, timeout=30)
+            assert reply.status_code == 400 and cause in reply.text, (cause, reply.text)
+        messages = Prompt(Image(56, 56), "what is <|image_pad|>").messages()
+        reply = server.post("/v1/chat/completions", {"model": "m", "messages": messages})
+        assert reply.status_code == 400 and "2 image placeholder(s)" in reply.text
+    assert client.verdict(judge, client.TWO_IMAGES, bystander.result()).right
+    assert sum(server.counters()["requests"]["refused"].values()) == before + len(cases) + 1
+
+
+@pytest.mark.parametrize("flush", [True, False])
+def test_new_weights_give_new_embeddings(server, judge, tmp_path, flush):
+    old, image = judge.model.name_or_path, Image(112, 112, 30)
+    changed = Judge(old)
+    for weight in changed.model.model.visual.parameters():
+        weight.data.mul_(1 + 0.3 * torch.randn(weight.shape, generator=torch.manual_seed(0)))
+    changed.model.save_pretrained(tmp_path)
+    check(server, judge, Prompt("Old", image, "?"), 2)
+    try:
+        update = {"model_path": str(tmp_path), "flush_cache": flush}
+        assert server.post("/update_weights_from_disk", update, **ADMIN).json()["success"]
+        assert server.counters()["media"]["store_bytes"] == 0
+        check(server, changed, Prompt("New", image, "?"), 2)
+    finally:
+        assert server.post("/update_weights_from_disk", {"model_path": old}, **ADMIN).ok
+
+
+def test_sessions_keep_their_pixels(server, judge):
+    client.check_session(server, judge, streaming=False)
+    assert server.counters()["media"]["enabled"]
