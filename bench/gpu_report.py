@@ -19,9 +19,11 @@ from sglang_mm_resident import _switches
 from .errors import BenchError, note, tail
 from .harness.server import serve
 from .harness.signals import unwind_on_signals
-from .serving import commands, machine, results, table
-from .serving.cli import check_server_flags, positive
+from .serving import machine, results_file, table
+from .serving.cli import check_server_flags
+from .serving.plan import server_flags
 from .serving.presets import DEFAULT, PRESETS
+from .serving.specs import positive
 
 ROOT = Path(__file__).parents[1]
 PARTS = ("tests", "kernels", "host-cost", "serving", "accuracy")
@@ -103,7 +105,7 @@ def _serving(args: argparse.Namespace, name: str) -> str:
 
 
 def _accuracy(args: argparse.Namespace, name: str) -> str:
-    flags = commands.server_flags(args.preset, args.server_flags)
+    flags = server_flags([args.preset], args.server_flags)
     with serve(args.model_path, flags, stock=name == "stock", env=_VARIANTS.get(name)) as server:
         score = python(
             *("-m", "bench.accuracy", args.task, "--port", server.port),
@@ -184,11 +186,11 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--dataset-path", type=Path, metavar="DIR", help="a local copy of the task's data set")
     add("--limit", type=positive, metavar="N")
     add("--max-tokens", type=positive, metavar="N")
-    args, server_flags = parser.parse_known_args(argv)
-    check_server_flags(parser, server_flags)
-    args.server_flags = server_flags
+    args, flags = parser.parse_known_args(argv)
+    check_server_flags(parser, flags)
+    args.server_flags = flags
     args.task = args.task or ("gsm8k" if args.preset == "sharegpt" else "mmmu")
-    args.output = args.output or results.next_free("gpu-report")
+    args.output = args.output or results_file.next_free("gpu-report")
     # Both comparisons would resume an earlier report's files, and pass them off as new.
     if args.output.exists() and (not args.output.is_dir() or any(args.output.iterdir())):
         parser.error(f"--output must be a new or empty folder, and {args.output} is not")

@@ -1,12 +1,16 @@
-"""Builds tiny random checkpoints offline. `python -m bench.harness.checkpoint DIR` writes one."""
+"""Writes a checkpoint offline: a tiny random model, or a full-size one with no weights."""
 
 import argparse
+import itertools
+import string
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+from .shapes import SHAPES
 
 FAMILIES = ("qwen2.5-vl", "qwen2-vl", "qwen3-vl", "qwen2")
 
@@ -31,10 +35,15 @@ _WEIGHT_SCALE = 0.15
 _HIDDEN = 256
 
 
-def _tokenizer() -> Any:
+def _tokenizer(size: int = 0) -> Any:
+    """A token a byte, filled up to `size` with made-up words that encode as one token each."""
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
-    bytewise = Tokenizer(models.BPE({char: i for i, char in enumerate(alphabet)}, merges=[]))
-    bytewise.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    spellings = (w for n in range(1, 5) for w in itertools.product(string.ascii_letters, repeat=n))
+    count = max(0, size - len(alphabet) - len(_SPECIAL_TOKENS))
+    words = ["Ġ" + "".join(letters) for letters in itertools.islice(spellings, count)]  # Ġ: a space
+    vocabulary = {token: index for index, token in enumerate(alphabet + words)}
+    bytewise = Tokenizer(models.BPE(vocabulary, merges=[(word[:-1], word[-1]) for word in words]))
+    bytewise.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=bool(words))
     bytewise.decoder = decoders.ByteLevel()
     bytewise.add_special_tokens(_SPECIAL_TOKENS)
     return transformers.PreTrainedTokenizerFast(
@@ -82,21 +91,48 @@ def _vision_language(family: str, tokenizer: Any, head_size: int) -> tuple[Any, 
         text["head_dim"] = head_size
         vision |= {**tower, "deepstack_visual_indexes": [0], "num_position_embeddings": 64}
         patch, video = 16, transformers.Qwen3VLVideoProcessor
-    token = tokenizer.convert_tokens_to_ids
     size = {"shortest_edge": (2 * patch) ** 2, "longest_edge": 1280 * (2 * patch) ** 2}
-    return config(
-        text_config=text,
-        vision_config=vision,
-        image_token_id=token("<|image_pad|>"),
-        video_token_id=token("<|video_pad|>"),
-        vision_start_token_id=token("<|vision_start|>"),
-        vision_end_token_id=token("<|vision_end|>"),
-    ), processor(
-        image_processor=transformers.Qwen2VLImageProcessor(patch_size=patch, size=size),
-        video_processor=video(patch_size=patch, size=size),
+    return (
+        config(text_config=text, vision_config=vision, **_media_token_ids(tokenizer)),
+        _processor(processor, tokenizer, size, video(patch_size=patch, size=size)),
+    )
+
+
+def _media_token_ids(tokenizer: Any) -> dict[str, int]:
+    tokens = {"image": "image_pad", "video": "video_pad"}
+    tokens |= {"vision_start": "vision_start", "vision_end": "vision_end"}
+    return {f"{k}_token_id": tokenizer.convert_tokens_to_ids(f"<|{v}|>") for k, v in tokens.items()}
+
+
+def _processor(kind: Any, tokenizer: Any, size: dict[str, int], video: Any) -> Any:
+    return kind(
+        image_processor=transformers.Qwen2VLImageProcessor(patch_size=video.patch_size, size=size),
+        video_processor=video,
         tokenizer=tokenizer,
         chat_template=_CHAT_TEMPLATE,
     )
+
+
+def build_weightless(directory: Path, name: str) -> Path:
+    """With `--load-format dummy` it costs what the real model costs. Its answers mean nothing."""
+    shape = SHAPES[name]
+    tokenizer, patch = _tokenizer(shape.text["vocab_size"]), shape.vision["patch_size"]
+    ends = {"bos_token_id": tokenizer.pad_token_id, "eos_token_id": tokenizer.eos_token_id}
+    getattr(transformers, f"{shape.prefix}Config")(
+        text_config=shape.text | ends | {"dtype": "bfloat16"},
+        vision_config=dict(shape.vision),
+        architectures=[f"{shape.prefix}ForConditionalGeneration"],
+        dtype="bfloat16",
+        tie_word_embeddings=False,
+        **_media_token_ids(tokenizer),
+    ).save_pretrained(directory)
+    size = {"shortest_edge": 4 * (2 * patch) ** 2, "longest_edge": 16384 * (2 * patch) ** 2}
+    video = getattr(transformers, shape.video_processor)(
+        patch_size=patch, size=size | {"longest_edge": shape.video_pixels}
+    )
+    processor = getattr(transformers, f"{shape.prefix}Processor")
+    _processor(processor, tokenizer, size, video).save_pretrained(directory)
+    return directory
 
 
 def build(directory: Path, family: str = FAMILIES[0], head_size: int = 64) -> Path:
@@ -124,7 +160,13 @@ def build(directory: Path, family: str = FAMILIES[0], head_size: int = 64) -> Pa
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description="Write a tiny random checkpoint.")
+    parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("directory", type=Path)
-    parser.add_argument("--family", choices=FAMILIES, default=FAMILIES[0])
-    print(build(**vars(parser.parse_args())))
+    kind = parser.add_mutually_exclusive_group()
+    kind.add_argument("--family", choices=FAMILIES, default=FAMILIES[0], help="a tiny model")
+    kind.add_argument("--weightless", choices=SHAPES, help="serve it with --load-format dummy")
+    args = parser.parse_args()
+    if args.weightless:
+        print(build_weightless(args.directory, args.weightless))
+    else:
+        print(build(args.directory, args.family))

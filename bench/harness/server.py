@@ -8,7 +8,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -17,10 +17,13 @@ import requests
 
 from sglang_mm_resident import _plugin, _switches
 
+from ..errors import BenchError
+
 HOST = "127.0.0.1"
+_given_ports: set[int] = set()  # A server binds its port only when it has loaded.
 
 
-class ServerError(RuntimeError):
+class ServerError(BenchError):
     pass
 
 
@@ -29,6 +32,7 @@ class Server:
     port: int
     process: subprocess.Popen[bytes]
     log_path: Path
+    seen: set[psutil.Process] = field(default_factory=set, compare=False)  # workers, once orphaned
 
     @property
     def url(self) -> str:
@@ -60,7 +64,8 @@ def free_port() -> int:
     while True:
         with socket.socket() as probe:
             probe.bind((HOST, 0))
-            if (port := probe.getsockname()[1]) < 55000:
+            if (port := probe.getsockname()[1]) < 55000 and port not in _given_ports:
+                _given_ports.add(port)
                 return port
 
 
@@ -69,15 +74,30 @@ def serve(
     model: str | Path,
     flags: Sequence[str] = (),
     *,
+    progress: bool = False,
+    timeout: float = 1800,
+    **options: Any,
+) -> Iterator[Server]:
+    """`launch`, and wait until the server is ready."""
+    with launch(model, flags, **options) as server:
+        wait_until_ready(server, timeout, progress)
+        yield server
+
+
+@contextlib.contextmanager
+def launch(
+    model: str | Path,
+    flags: Sequence[str] = (),
+    *,
     stock: bool = False,
     env: Mapping[str, str] | None = None,
     python: str | Path = sys.executable,
     launcher: Sequence[str] = (),
-    progress: bool = False,
-    timeout: float = 1800,
+    log_path: Path | None = None,
 ) -> Iterator[Server]:
     """Run our launcher, or with `stock` SGLang's own, or else `launcher`, until the block ends."""
     environment = dict(os.environ)
+    environment.pop(_switches.PLUGIN.variable, None)  # our launcher would obey a 0
     if stock:
         environment[_switches.PLUGIN.variable] = "0"
         if _plugin.requested_device(flags) == "cpu":
@@ -91,26 +111,22 @@ def serve(
     model = Path(model).resolve() if Path(model).exists() else model
     command = [str(python), *(launcher or ("-m", module)), "--model-path", str(model), *flags]
     command += ["--host", HOST, "--port", str(port)]
-    with tempfile.NamedTemporaryFile(prefix="sglang-", suffix=".log") as log:
+    with log_path.open("wb") if log_path else tempfile.NamedTemporaryFile(suffix=".log") as log:
         # Its own session: Ctrl-C reaches only us, and we stop the server in order.
         process = subprocess.Popen(
             command, env=environment, stdout=log, stderr=log, start_new_session=True
         )
         server = Server(port, process, Path(log.name))
-        seen: set[psutil.Process] = set()
         try:
-            _wait_until_ready(server, seen, timeout, progress)
             yield server
         finally:
-            _stop(server, seen)
+            stop(server)
 
 
-def _wait_until_ready(
-    server: Server, seen: set[psutil.Process], timeout: float, progress: bool
-) -> None:
+def wait_until_ready(server: Server, timeout: float, progress: bool = False) -> None:
     start = reported = time.monotonic()
     while "The server is fired up and ready to roll" not in (log := server.log()):
-        seen.update(server.workers())
+        server.seen.update(server.workers())
         now = time.monotonic()
         if server.process.poll() is not None:
             raise ServerError(
@@ -126,6 +142,7 @@ def _wait_until_ready(
                 last_line = log.strip().rpartition("\n")[2][:90] or "importing SGLang"
                 print(f"  {now - start:3.0f} s  {last_line}", file=sys.stderr, flush=True)
         time.sleep(0.2)
+    server.seen.update(server.workers())
 
 
 def _is_healthy(server: Server) -> bool:
@@ -135,9 +152,9 @@ def _is_healthy(server: Server) -> bool:
         return False
 
 
-def _stop(server: Server, seen: set[psutil.Process]) -> None:
+def stop(server: Server) -> None:
     """Workers go first: a failing orphan would send SIGQUIT to init."""
-    workers = seen.union(server.workers())
+    workers = server.seen.union(server.workers() if server.process.poll() is None else ())
     for worker in workers:
         with contextlib.suppress(psutil.NoSuchProcess):
             worker.suspend()  # so that none sees another die

@@ -2,14 +2,22 @@
 
 import argparse
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
-from urllib.parse import urlsplit
 
 from ..errors import BenchError, note
+from . import specs
 from .presets import DEFAULT, PRESETS
 
 # The harness picks a loopback address, and a key would end up in the results file.
 _RESERVED_FLAGS = ("--host", "--port", "--api-key", "--admin-api-key")
+
+
+class _PresetNames(list[str]):
+    """Lists the names in --help, while a value is a name with its settings."""
+
+    def __contains__(self, value: object) -> bool:
+        return isinstance(value, tuple) and value[0] in PRESETS
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -43,16 +51,26 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         parser.error("give both --stock-url and --ours-url")
     elif urls and server_flags:
         parser.error(f"running servers take no SGLang flags: {' '.join(server_flags)}")
+    elif urls and (args.side_by_side or args.servers):
+        parser.error("--side-by-side, --stock and --ours start servers, so they take no URLs")
     elif not urls and not args.model_path:
         parser.error("give --model-path, or --stock-url and --ours-url, or --show")
-    if args.dataset_path and PRESETS[args.preset].images:
+    args.preset = args.preset or [("replay" if args.replay else DEFAULT, {})]
+    presets = {name for name, _ in args.preset}
+    if args.dataset_path and "sharegpt" not in presets:
         parser.error("--dataset-path is for --preset sharegpt")
+    if bool(args.replay) != ("replay" in presets):
+        parser.error("--replay FILE and --preset replay go together")
     if args.output and args.output.suffix != ".json":
         parser.error("--output must end in .json; the plot goes beside it")
     if args.check and args.rounds == 1:
         parser.error("--check needs at least 2 rounds")
-    check_server_flags(parser, server_flags)
+    if args.profile_server and not args.side_by_side:
+        parser.error("--profile-server needs --side-by-side")
+    for flags in (server_flags, *(server.flags for server in args.servers)):
+        check_server_flags(parser, flags)
     args.server_flags = server_flags
+    args.rounds = args.rounds or (3 if args.side_by_side else 4 if presets == {"cpu"} else 6)
     return args
 
 
@@ -64,52 +82,50 @@ def check_server_flags(parser: argparse.ArgumentParser, flags: Sequence[str]) ->
             )
 
 
-def positive(text: str) -> int:
-    if (value := int(text)) < 1:
-        raise argparse.ArgumentTypeError("must be at least 1")
-    return value
-
-
-def _url(text: str) -> str:
-    parts = urlsplit(text if "://" in text else f"http://{text}")
-    if parts.scheme not in ("http", "https") or not parts.hostname or text.isdecimal():
-        raise argparse.ArgumentTypeError("must look like http://127.0.0.1:30000")
-    if parts.username:
-        raise argparse.ArgumentTypeError("must hold no password; set OPENAI_API_KEY")
-    return parts.geturl().rstrip("/").removesuffix("/v1")
-
-
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="python -m bench.serving",
         description="Compare our server's throughput and latency with stock SGLang's.",
-        epilog="Any other flag goes to both servers, as it would to SGLang's launcher.",
+        epilog="Any other flag goes to every server, as it would to SGLang's launcher.",
         allow_abbrev=False,
     )
     add = parser.add_argument
-    add(
-        "--model-path",
-        "--model",
-        metavar="MODEL",
-        help="with URLs: a local copy, for its tokenizer",
-    )
-    add("--preset", choices=PRESETS, default=DEFAULT, help=f"the workload (default: {DEFAULT})")
-    for flag in ("--rounds", "--num-prompts", "--max-concurrency"):
-        add(flag, type=positive, metavar="N", help="(default: the preset's)")
-    add("--dataset-path", type=Path, metavar="FILE", help="a local ShareGPT file")
-    add("--control", action="store_true", help="compare stock with stock, to see the noise")
-    add("--stock-url", type=_url, metavar="URL", help="a running stock server; start none")
-    add("--ours-url", type=_url, metavar="URL", help="a running server of ours")
-    add(
-        "--output",
-        type=Path,
-        metavar="FILE",
-        help="the results file, resumed if it exists (default: results/serving-N.json)",
-    )
+    add("--model-path", "--model", metavar="MODEL", help="with URLs: a copy, for its tokenizer")
+    add("--rounds", type=specs.positive, metavar="N", help="(default: 6; side by side, 3)")
+    add("--output", type=Path, metavar="FILE", help="resumed if it exists (results/serving-N.json)")
     add("--show", type=Path, metavar="FILE", help="print and plot a results file; measure nothing")
+    add("--check", action="store_true", help="exit with 1 if ours is worse or misses a target")
+
+    add = parser.add_argument_group("workloads").add_argument
     add(
-        "--check",
-        action="store_true",
-        help="exit with 1 if ours is measurably worse, or if a control finds any difference",
+        "--preset",
+        type=specs.preset,
+        action="extend",
+        nargs="+",
+        choices=_PresetNames(PRESETS),
+        help=f"(default: {DEFAULT}). For one preset alone, give options as in short:num-prompts=64",
     )
+    for key, (metavar, meaning, _) in specs.OPTIONS.items():
+        add(f"--{key}", type=partial(specs.option, key), metavar=metavar, help=meaning)
+    add("--dataset-path", type=Path, metavar="FILE", help="a local ShareGPT file")
+    add("--replay", type=Path, metavar="FILE", help="OpenAI chat requests, one JSON body a line")
+
+    add = parser.add_argument_group("servers").add_argument
+    add("--side-by-side", action="store_true", help="start all servers at once and keep them up")
+    for kind, launcher in (("stock", "SGLang's"), ("ours", "our")):
+        add(
+            f"--{kind}",
+            dest="servers",
+            type=partial(specs.server, stock=kind == "stock"),
+            action="append",
+            default=[],
+            metavar="'NAME[:PRESET,...] [VAR=VALUE ...] [FLAG ...]'",
+            help=f"a further server on {launcher} launcher; the name {kind} changes that one",
+        )
+    add("--control", action="store_true", help="compare stock with stock, to see the noise")
+    add("--stock-url", type=specs.url, metavar="URL", help="a running stock server; start none")
+    add("--ours-url", type=specs.url, metavar="URL", help="a running server of ours")
+    add("--profile-server", metavar="NAME", help="at the end, take a torch profile under load")
+    add("--timeout", type=specs.positive, default=1800, metavar="S", help="for a start or a load")
+    add("--lock", type=Path, metavar="FILE", help="hold this file's flock while measuring")
     return parser

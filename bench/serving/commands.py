@@ -1,37 +1,42 @@
 """What the command does: measure a comparison, or show a saved one."""
 
-import functools
-import os
+import contextlib
+import fcntl
+import hashlib
+import json
+import sys
 import tempfile
 from argparse import Namespace
+from collections.abc import Iterator
 from pathlib import Path
 
-from sglang_mm_resident import _plugin, _switches
+from sglang_mm_resident import _plugin
 
 from ..errors import BenchError, note
-from . import endpoint, machine, results, rounds, sharegpt, stats, table
-from .measure import inspect, measure
-from .presets import PRESETS
-from .results import Results, Setup
+from ..harness import shapes
+from . import endpoint, generator, machine, plan, replay, results_file, rounds, sharegpt, table
+from . import targets as goals
+from .fleet import Fleet
+from .measure import WARM_UP_SEED, Loader, inspect, warm_up_of
+from .presets import Workload
+from .results import Contender, Results, Row, Setup
+from .traffic import Traffic
 
 
 def compare(args: Namespace) -> int:
-    preset, setup = PRESETS[args.preset], setup_of(args)
-    path = args.output or results.next_free("serving", ".json")
+    path = args.output or results_file.next_free("serving", ".json")
     _require_writable(path)
     with tempfile.TemporaryDirectory(prefix="serving-") as scratch:
-        dataset = None if preset.images else Path(scratch, "sharegpt.json")
-        if dataset:
-            setup.dataset_sha256 = sharegpt.prepare(args.dataset_path, dataset, setup.prompts)
-        found = results.resume(path, _begin(setup))
-        if found.rounds:
-            note(f"Resuming {path} after round {len(found.rounds)}.")
+        setup, traffic = _inputs(args, Path(scratch))
+        found = results_file.resume(path, setup)
+        if found.rows:
+            note(f"Resuming {path} after {len(found.rows)} measurements.")
         try:
-            total = args.rounds or preset.rounds
-            rounds.run(found, total, path, functools.partial(measure, setup, dataset))
+            with contextlib.redirect_stdout(sys.stderr):  # SGLang prints as it goes
+                _measure(args, found, traffic, path)
         except BaseException:
             if path.exists():
-                note(f"The finished rounds are saved. To go on, run again with --output {path}")
+                note(f"The finished rows are saved. To go on, run again with --output {path}")
             raise
     note(f"Results: {path}")
     return show(path, args.check)
@@ -40,67 +45,114 @@ def compare(args: Namespace) -> int:
 def show(path: Path, check: bool) -> int:
     from . import plot  # Matplotlib is slow to import.
 
-    found = results.read(path)
-    estimates = stats.estimate(found.rounds)
-    picture = path.with_suffix(".png")
-    try:
-        plot.draw(found, estimates).savefig(picture)
-        note(f"Plot: {picture}")
-    except OSError as error:
-        note(f"No plot: {error}")
-    print(table.render(found, estimates))
-    missed = (
-        each.interval is None or (each.differs and (found.setup.control or each.gain < 1))
-        for each in estimates
-    )
-    return 1 if check and any(missed) else 0
+    found = results_file.read(path)
+    if found.comparisons():
+        try:
+            plot.draw(found).savefig(picture := path.with_suffix(".png"))
+            note(f"Plot: {picture}")
+        except OSError as error:
+            note(f"No plot: {error}")
+    targets = goals.targets(found)
+    print(table.render(found, targets))
+    if found.faults():
+        return 2
+    return 1 if check and not (goals.no_loss(found) and all(t.met for t in targets)) else 0
 
 
-def setup_of(args: Namespace) -> Setup:
-    preset, model = PRESETS[args.preset], args.model_path
-    return Setup(
-        preset=args.preset,
-        model=str(Path(model).resolve()) if model and Path(model).exists() else model,
-        server_flags=[] if args.stock_url else server_flags(args.preset, args.server_flags),
-        switches={} if args.control else _chosen_switches(preset.moe, launch=not args.stock_url),
-        urls={"baseline": args.stock_url, "candidate": args.ours_url} if args.stock_url else None,
-        control=args.control,
-        prompts=args.num_prompts or preset.prompts,
-        concurrency=args.max_concurrency or preset.concurrency,
-        dataset_sha256=None,
-    )
+def _inputs(args: Namespace, scratch: Path) -> tuple[Setup, Traffic]:
+    bodies = replay.read(args.replay) if args.replay else []
+    setup = plan.setup_of(args, len(bodies))
+    traffic = Traffic(setup.model or "", scratch / "sharegpt.json", bodies)
+    hashes = [hashlib.sha256(json.dumps(bodies).encode()).hexdigest()] if bodies else []
+    if counts := [each.prompts for each in setup.workloads if each.source == "sharegpt"]:
+        hashes.append(sharegpt.prepare(args.dataset_path, scratch / "sharegpt.json", max(counts)))
+    setup.dataset_sha256 = " ".join(hashes) or None
+    return setup, traffic
 
 
-def server_flags(preset: str, given: list[str]) -> list[str]:
-    device = PRESETS[preset].device
-    return ["--device", device, *given] if device and not _plugin.requested_device(given) else given
+def _measure(args: Namespace, found: Results, traffic: Traffic, path: Path) -> None:
+    setup, loader = found.setup, Loader(traffic, args.timeout)
+    todo = list(rounds.remaining(found, args.rounds))
+    folder = path.with_name(f"{path.stem}-logs")
+
+    def measure(server: Contender, workload: Workload, seed: int, rate: float | None) -> Row:
+        traffic.forget(workload, seed - 1)
+        with fleet.ready(server, workload, loader) as url:
+            return loader.measure(server, url, workload, seed, rate)
+
+    with Fleet(setup, folder, args.timeout) as fleet:
+        if all_at_once := setup.side_by_side and (todo or args.profile_server):
+            fleet.launch_all(profiled=bool(args.profile_server))
+        _describe(found, traffic, path)
+        if todo:
+            found.shape = _shape(traffic)
+        if all_at_once:
+            for part in ("requests", "metrics"):
+                generator.sglang_part(part)
+            for workload in setup.workloads:
+                traffic.of(warm_up_of(workload), WARM_UP_SEED)
+            for seed, workload, _ in todo:
+                traffic.of(workload, seed)
+            note("The requests are ready.")
+            fleet.await_all(loader)
+        with _locked(args.lock):
+            rounds.run(found, args.rounds, path, measure)
+            if args.profile_server:
+                _profile(found, args.profile_server, fleet, loader, folder)
 
 
-def _chosen_switches(moe: bool, launch: bool) -> dict[str, bool]:
-    """A running server has its own switches: ours say only whether to expect the MoE kernel."""
-    chosen = {_switches.MOE.variable: True} if moe else {}
-    for switch in _switches.ALL:
-        applies = switch is not _switches.PLUGIN and (launch or switch.variable in chosen)
-        if applies and os.environ.get(switch.variable, "").strip():
+def _describe(found: Results, traffic: Traffic, path: Path) -> None:
+    """Finds every fault that can be found without waiting for a server or loading one."""
+    setup = found.setup
+    if setup.by_url:
+        infos = []
+        for server in setup.servers:
             try:
-                chosen[switch.variable] = switch.on
-            except ValueError as error:
-                raise BenchError(str(error)) from error
-    return chosen
-
-
-def _begin(setup: Setup) -> Results:
-    """Finds every fault that can be found without a server start or a load run."""
-    differing = []
-    if setup.urls:
-        infos = [inspect(setup, side, url) for side, url in setup.urls.items()]
-        if differing := endpoint.differing_settings(*infos):
-            note(f"warning: the servers differ in {', '.join(differing)}")
+                infos += [inspect(each, server, str(server.url)) for each in setup.workloads][:1]
+            except BenchError as error:
+                raise BenchError(f"{server.name} ({server.url}): {error}") from error
+        traffic.model = traffic.model or infos[0]["tokenizer_path"]
+        found.differing_settings = endpoint.differing_settings(*infos)
+        if found.differing_settings:
+            note(f"warning: the servers differ in {', '.join(found.differing_settings)}")
     facts = machine.describe()
-    no_device = not setup.urls and not _plugin.requested_device(setup.server_flags)
+    no_device = not setup.by_url and not _plugin.requested_device(setup.server_flags)
     if no_device and facts["gpu"] == machine.NO_GPU:
         raise BenchError("this machine has no GPU. Use --preset cpu, or add --device cpu.")
-    return Results(setup=setup, machine=facts, differing_settings=differing, rounds=[])
+    if found.rows:
+        results_file.require_same(path, found.machine, facts)
+    found.machine = facts
+
+
+def _shape(traffic: Traffic) -> str | None:
+    from transformers import AutoConfig
+
+    _ = traffic.processor  # a model that cannot be loaded is named here
+    try:
+        return shapes.name_of(AutoConfig.from_pretrained(traffic.model, trust_remote_code=False))
+    except (OSError, ValueError):  # a tokenizer alone, or a model that Transformers lacks
+        return None
+
+
+def _profile(found: Results, name: str, fleet: Fleet, loader: Loader, folder: Path) -> None:
+    server = next(each for each in found.setup.servers if each.name == name)
+    workload = next(filter(server.takes, found.setup.workloads))
+    timed = [each.generator["duration"] for each in found.measured(workload, name).values()]
+    try:
+        with fleet.ready(server, workload, loader) as url:
+            folder = Path(tempfile.mkdtemp(prefix=f"{name}-profile-", dir=folder))
+            loader.profile(url, workload, min(timed, default=0) * 0.4, folder)
+        note(f"Profile of {name} on {workload.name}: {folder}")
+    except BenchError as error:
+        note(f"No profile of {name}: {error}")
+
+
+@contextlib.contextmanager
+def _locked(path: Path | None) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        if path:
+            fcntl.flock(stack.enter_context(path.open("a")), fcntl.LOCK_EX)
+        yield
 
 
 def _require_writable(path: Path) -> None:

@@ -1,4 +1,4 @@
-"""Asks a running server what it is."""
+"""Talks to a running server's control routes."""
 
 import os
 from typing import Any
@@ -32,11 +32,17 @@ def differing_settings(first: dict[str, Any], second: dict[str, Any]) -> list[st
     return sorted(name for name in names if first.get(name) != second.get(name))
 
 
-def _get(url: str, route: str) -> dict[str, Any]:
+def command(url: str, route: str, body: object = None) -> None:
+    response = _call("POST", url, route, body)
+    if not response.ok:
+        raise BenchError(f"{route} gave HTTP {response.status_code}: {response.text[:200]}")
+
+
+def _call(method: str, url: str, route: str, body: object = None) -> requests.Response:
     key = os.environ.get("OPENAI_API_KEY")  # the load generator reads the same variable
     headers = {"Authorization": f"Bearer {key}"} if key else {}
     try:
-        response = requests.get(url + route, headers=headers, timeout=60)
+        response = requests.request(method, url + route, json=body, headers=headers, timeout=60)
     except requests.Timeout as error:
         raise BenchError(f"{url} did not answer {route} within 60 s") from error
     except requests.RequestException as error:
@@ -45,6 +51,11 @@ def _get(url: str, route: str) -> dict[str, Any]:
         ) from error
     if response.status_code in (401, 403):
         raise BenchError(f"{url} refused us: set OPENAI_API_KEY to its --api-key")
+    return response
+
+
+def _get(url: str, route: str) -> dict[str, Any]:
+    response = _call("GET", url, route)
     try:
         body = response.json() if response.ok else None
     except ValueError:

@@ -1,25 +1,59 @@
 """Refuses a figure unless the right code served the whole workload."""
 
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
-from sglang_mm_resident import _switches
-
 from ..errors import BenchError, tail
-from .presets import PRESETS
-from .results import Round, Setup, Side
+from .generator import Load
+from .presets import Workload
+from .results import Contender
 
+MOE, MIXED = "SGLANG_MM_RESIDENT_MOE", "SGLANG_MM_RESIDENT_MIXED"
 # A prompt whose image was dropped still has the markers around it, 3 tokens in Qwen's models.
 _MOST_MARKER_TOKENS = 8
 
 
-def check_server(setup: Setup, side: Side, info: dict[str, Any], reads_images: bool) -> None:
-    preset, ours = PRESETS[setup.preset], info.get("mm_resident")
-    if preset.images and not reads_images:
+def _overlaps(workload: Workload) -> bool:
+    """Whether some requests are sure to arrive while others decode."""
+    return workload.concurrency != 1 and workload.prompts > (workload.concurrency or 8)
+
+
+@dataclass(frozen=True)
+class Feature:
+    """It must run if its switch was set to 1, or if the server says that it is on."""
+
+    switch: str
+    claim: str  # like the evidence, a dotted name under mm_resident
+    evidence: tuple[str, ...]  # counters, of which one must have grown
+    applies: Callable[[Workload], object] = lambda _: True
+    in_graphs: bool = False  # then its capture at launch is counted, and no replay is
+
+    @property
+    def reason(self) -> str:
+        return f"{self.claim}_reason".replace("enabled_", "")
+
+
+_FEATURES = (
+    Feature("ROTARY", "rotary.enabled", ("rotary.kernel_calls",), in_graphs=True),
+    Feature("FUSE_NORM", "rotary.fused_norm", ("rotary.fused_norm_calls",), in_graphs=True),
+    Feature("FUSE_KV", "rotary.fused_kv", ("rotary.fused_kv_calls",), in_graphs=True),
+    Feature("MEDIA", "media.enabled", ("media.encoded_tokens",), lambda each: each.media),
+    Feature("TOWER", "tower.enabled", ("tower.calls",), lambda each: each.media),
+    Feature("MIXED", "mixed.enabled", ("mixed.replayed_steps", "mixed.eager_steps"), _overlaps),
+)
+
+
+def check_server(
+    workload: Workload, server: Contender, info: dict[str, Any], reads_images: bool
+) -> None:
+    ours = info.get("mm_resident")
+    if workload.media and not reads_images:
         raise BenchError(
-            f"{info['model_path']} reads no images, and preset {setup.preset} sends them. "
-            "For an MoE text model, use --preset sharegpt."
+            f"{info['model_path']} reads no images, and preset {workload.preset} sends them. "
+            "For a text model, use --preset text or sharegpt."
         )
-    if not setup.expects_ours(side):
+    if server.stock:
         if ours is not None:
             raise BenchError("it should be stock SGLang, but its /server_info has mm_resident")
     elif ours is None:
@@ -27,69 +61,71 @@ def check_server(setup: Setup, side: Side, info: dict[str, Any], reads_images: b
             "its /server_info has no mm_resident, so it is stock SGLang. Start ours with "
             "`python -m sglang_mm_resident.launch_server`."
         )
-    elif preset.images and not ours.get("active"):
+    elif workload.media and not ours.get("active"):
         raise BenchError(
             "our positions are not active, so there is nothing to compare: the model has no "
             "MRoPE, or a flag rules them out. The server's log names the cause."
         )
-    elif _needs_moe_kernel(setup) and not ours.get("moe", {}).get("enabled"):
-        raise BenchError(f"our MoE kernel is off: start it with {_switches.MOE.variable}=1")
+    elif _needs_moe_kernel(workload, server) and not _at(ours, "moe.enabled"):
+        raise BenchError(f"our MoE kernel is off: start it with {MOE}=1")
 
 
-def check_requests(setup: Setup, record: dict[str, Any]) -> None:
-    """The generator counts a request as a success even when its stream holds only an error."""
-    wanted, sent = PRESETS[setup.preset].output_tokens, len(record["errors"])
+def check_requests(workload: Workload, load: Load) -> None:
+    """SGLang counts a request as a success even when its stream holds only an error."""
     faults = []
-    for error, ttft, length in zip(
-        record["errors"], record["ttfts"], record["output_lens"], strict=True
-    ):
-        if error:
-            faults.append(tail(error, lines=1))
-        elif not ttft:
+    for request, reply in zip(load.requests, load.replies, strict=True):
+        unread = request.files and reply.prompt_len <= (
+            request.text_tokens + _MOST_MARKER_TOKENS * request.files
+        )
+        if reply.error:
+            faults.append(tail(reply.error, lines=1))
+        elif not reply.ttft:
             faults.append("the reply held no token; the server's log names the cause")
-        elif wanted and length != wanted:
-            faults.append(f"the reply ended after {length} of {wanted} tokens")
+        elif reply.output_len != request.output_tokens and workload.source != "replay":
+            faults.append(f"it ended after {reply.output_len} of {request.output_tokens} tokens")
+        elif unread:
+            faults.append(
+                f"the images did not reach the model: it read {reply.prompt_len} tokens, and the "
+                f"text alone has {request.text_tokens}"
+            )
     if faults:
+        sent = len(load.requests)
         raise BenchError(f"{len(faults)} of {sent} requests failed. The first: {faults[0]}")
-    if sent != setup.prompts:
-        raise BenchError(
-            f"the data set gave only {sent} prompts of a usable length, not {setup.prompts}. "
-            "Lower --num-prompts."
-        )
-    if PRESETS[setup.preset].images and image_tokens(record) <= _MOST_MARKER_TOKENS * sent:
-        raise BenchError(
-            f"the images did not reach the model: it read {sum(record['input_lens'])} tokens, "
-            f"and the text alone has {record['total_input_text_tokens']}"
-        )
 
 
-def image_tokens(record: dict[str, Any]) -> int:
-    """The server counts `input_lens`. The generator's own image count is only what it sent."""
-    return sum(record["input_lens"]) - record["total_input_text_tokens"]
+def check_our_code_ran(
+    workload: Workload, server: Contender, before: dict[str, Any], after: dict[str, Any]
+) -> None:
+    def growth(name: str) -> int:
+        return (_at(after, name) or 0) - (_at(before, name) or 0)
 
-
-def check_our_code_ran(setup: Setup, before: dict[str, Any], after: dict[str, Any]) -> None:
-    uploaded = after["deltas_uploaded"] - before["deltas_uploaded"]
-    if PRESETS[setup.preset].images and uploaded < setup.prompts:
-        raise BenchError(f"only {uploaded} of {setup.prompts} image requests reached our pool")
-    # Not a difference of counts: a graph's replays are not counted, only its capture at launch.
-    if _needs_moe_kernel(setup) and not after["moe"]["kernel_calls"]:
-        reasons = ", ".join(after["moe"].get("stock_reasons", ()))
+    if workload.media and (uploaded := growth("deltas_uploaded")) < workload.requests:
+        raise BenchError(f"only {uploaded} of {workload.requests} image requests reached our pool")
+    files = workload.media * workload.requests
+    if _at(after, "media.enabled") and (decoded := growth("media.decoded")) < files:
+        raise BenchError(f"our media path decoded only {decoded} of {files} new files")
+    if _needs_moe_kernel(workload, server) and not _at(after, "moe.kernel_calls"):
+        reasons = ", ".join(_at(after, "moe.stock_reasons") or ())
         cause = f"every call was left to stock code ({reasons})"
         if not reasons:
             cause = "the model has no FP8 experts on the masked deep_gemm MoE runner"
         raise BenchError(f"our MoE kernel never ran: {cause}")
+    if not after.get("active"):  # a text model, which has none of the other features
+        return
+    for feature in _FEATURES:
+        switch = f"SGLANG_MM_RESIDENT_{feature.switch}"
+        expected = server.env.get(switch) == "1" or _at(after, feature.claim)
+        ran = any(_at(after, n) if feature.in_graphs else growth(n) for n in feature.evidence)
+        if expected and feature.applies(workload) and not ran:
+            cause = _at(after, feature.reason) or f"{feature.evidence[0]} counted nothing"
+            raise BenchError(f"{switch} is on, but its code never ran: {cause}")
 
 
-def check_same_work(round_: Round) -> None:
-    for field in ("input_tokens", "output_tokens"):
-        first, second = getattr(round_.baseline, field), getattr(round_.candidate, field)
-        if first != second:
-            raise BenchError(
-                f"the two servers did different work: {first} and {second} "
-                f"{field.replace('_', ' ')}. Give them the same model and flags."
-            )
+def _at(report: Any, dotted: str) -> Any:
+    for name in dotted.split("."):
+        report = report.get(name) if isinstance(report, dict) else None
+    return report
 
 
-def _needs_moe_kernel(setup: Setup) -> bool:
-    return PRESETS[setup.preset].moe and setup.switches.get(_switches.MOE.variable, True)
+def _needs_moe_kernel(workload: Workload, server: Contender) -> bool:
+    return workload.source == "sharegpt" and server.env.get(MOE) == "1"

@@ -41,8 +41,8 @@ def _cpu_name() -> str:
 def _accelerator() -> dict[str, str]:
     """Asks in a child process: a device context held here would take memory from the servers."""
     child = subprocess.run(
-        [sys.executable, "-m", __spec__.name],
-        cwd=Path(__file__).parents[2],
+        [sys.executable, "-m", __name__],
+        cwd=Path(__file__).parents[__name__.count(".")],
         capture_output=True,
         text=True,
     )

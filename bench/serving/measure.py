@@ -1,102 +1,145 @@
-"""One side of one round: reach a server, load it, and check what happened."""
+"""One workload on one running server: load it, and check what happened."""
 
 import contextlib
-import math
+import gc
+import threading
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..errors import BenchError, tail
-from ..harness.server import ServerError, serve
+from ..errors import BenchError, note
 from . import endpoint, generator, guards
-from .presets import PRESETS
-from .results import Measurement, Setup, Side
+from .presets import Workload
+from .results import Contender, Measurement, Row
 from .stats import METRICS
+from .traffic import Traffic
+
+WARM_UP_SEED = 0  # rounds count from 1
+PROFILE_STEPS = 40
+_BUSY_CLIENT = 0.8
 
 
-def measure(setup: Setup, dataset: Path | None, side: Side, seed: int) -> Measurement:
-    with _server(setup, side) as url:
-        before = inspect(setup, side, url)
-        tokenizer = setup.model if setup.urls and setup.model else before["tokenizer_path"]
-        with _blaming(setup, side, url):
-            try:
-                record = generator.run(url, tokenizer, generator.workload(setup, seed, dataset))
-            except BenchError:
-                _survivor_info(url)  # a death explains the generator's traceback
-                raise
-            after = _survivor_info(url)
-            guards.check_requests(setup, record)
-            if setup.expects_ours(side):
-                guards.check_our_code_ran(setup, before["mm_resident"], after["mm_resident"])
-            return _measurement(setup, record, after)
+class Died(BenchError):
+    pass
 
 
-def inspect(setup: Setup, side: Side, url: str) -> dict[str, Any]:
+def inspect(workload: Workload, server: Contender, url: str) -> dict[str, Any]:
     """The server's /server_info, once it has proved to be the right kind of server."""
-    info, reads_images = endpoint.server_info(url), endpoint.reads_images(url)
-    with _blaming(setup, side, url):
-        guards.check_server(setup, side, info, reads_images)
+    info = endpoint.server_info(url)
+    guards.check_server(workload, server, info, endpoint.reads_images(url))
     return info
 
 
-def _survivor_info(url: str) -> dict[str, Any]:
+def warm_up_of(workload: Workload) -> Workload:
+    """One brief full batch, so that no kernel compiles while the clock runs."""
+    return workload.but(
+        name="warm-up",
+        preset="",
+        prompts=min(workload.prompts, workload.concurrency or 32),
+        concurrency=None,
+        turns=min(workload.turns, 2),
+        frames=min(workload.frames, 32),
+        output_tokens=8,
+        rate=None,
+        share=None,
+    )
+
+
+@dataclass(frozen=True)
+class Loader:
+    traffic: Traffic
+    timeout: float
+
+    def warm_up(self, url: str, workload: Workload) -> None:
+        brief = warm_up_of(workload)
+        guards.check_requests(brief, self._send(url, brief, WARM_UP_SEED))
+
+    def measure(
+        self, server: Contender, url: str, workload: Workload, seed: int, rate: float | None
+    ) -> Row:
+        before = inspect(workload, server, url)
+        self.traffic.of(workload, seed)
+        endpoint.command(url, "/flush_cache?timeout=30")
+        with _no_collector():
+            load = self._send(url, workload, seed, rate)
+        try:
+            after = endpoint.server_info(url)
+        except BenchError as error:
+            raise Died("the server died or stopped answering during the run") from error
+        guards.check_requests(workload, load)
+        if load.client_busy > _BUSY_CLIENT:
+            note(f"warning: the client was busy {load.client_busy:.0%} of the time, and may limit")
+        measurement = self._measurement(load, after, rate)
+        row = Row(seed=seed, workload=workload.name, server=server.name, measurement=measurement)
+        if not server.stock:
+            try:
+                guards.check_our_code_ran(
+                    workload, server, before["mm_resident"], after["mm_resident"]
+                )
+            except BenchError as error:
+                row.fault = f"on {workload.name}, {error}"
+        return row
+
+    def profile(self, url: str, workload: Workload, delay: float, folder: Path) -> None:
+        """Has the scheduler write a torch trace of a few steps, `delay` seconds into a load."""
+        body = {"output_dir": str(folder.resolve()), "num_steps": PROFILE_STEPS}
+        body |= {"activities": ["CPU", "GPU"], "with_stack": False, "record_shapes": False}
+        self.traffic.of(workload, WARM_UP_SEED)
+        endpoint.command(url, "/flush_cache?timeout=30")
+        start = threading.Timer(delay, _start_profile, (url, body))
+        start.start()
+        try:
+            guards.check_requests(workload, self._send(url, workload, WARM_UP_SEED))
+        finally:
+            start.cancel()
+            start.join()
+        if not any(folder.glob("*.trace.json*")):  # the load had too few steps left
+            endpoint.command(url, "/stop_profile")
+
+    def _send(
+        self, url: str, workload: Workload, seed: int, rate: float | None = None
+    ) -> generator.Load:
+        conversations = self.traffic.of(workload, seed)
+        starts = generator.arrivals(len(conversations), rate, seed)
+        return generator.run(url, conversations, starts, workload.concurrency, self.timeout)
+
+    def _measurement(
+        self, load: generator.Load, info: dict[str, Any], rate: float | None
+    ) -> Measurement:
+        figures = generator.figures(load, self.traffic.tokenizer)
+        for metric in METRICS:
+            if figures.get(metric.field, 0) <= 0:
+                raise BenchError(f"the load generator measured no {metric.field}")
+        pairs = zip(load.requests, load.replies, strict=True)
+        return Measurement(
+            output_throughput=figures.pop("output_throughput"),
+            mean_ttft_ms=figures.pop("mean_ttft_ms"),
+            median_itl_ms=figures.pop("median_itl_ms"),
+            input_tokens=sum(reply.prompt_len for reply in load.replies),
+            image_tokens=sum(
+                got.prompt_len - sent.text_tokens for sent, got in pairs if sent.files
+            ),
+            output_tokens=sum(reply.output_len for reply in load.replies),
+            model=info["model_path"],
+            sglang=info["version"],
+            mm_resident=info.get("mm_resident"),
+            generator=figures | ({"arrival_rate": rate} if rate else {}),
+        )
+
+
+def _start_profile(url: str, body: dict[str, Any]) -> None:
     try:
-        return endpoint.server_info(url)
+        endpoint.command(url, "/start_profile", body)
     except BenchError as error:
-        raise BenchError("the server died or stopped answering during the run") from error
+        note(f"The profile did not start: {error}")
 
 
 @contextlib.contextmanager
-def _blaming(setup: Setup, side: Side, url: str) -> Iterator[None]:
+def _no_collector() -> Iterator[None]:
+    """A full collection in this process would pass for a gap between tokens."""
+    gc.disable()
     try:
         yield
-    except BenchError as error:
-        raise BenchError(f"{setup.label(side)} ({url}): {error}") from error
-
-
-@contextlib.contextmanager
-def _server(setup: Setup, side: Side) -> Iterator[str]:
-    if setup.urls:
-        yield setup.urls[side]
-        return
-    assert setup.model is not None
-    switches = {name: str(int(on)) for name, on in setup.switches.items()}
-    stock = not setup.expects_ours(side)
-    try:
-        with serve(setup.model, setup.server_flags, stock=stock, env=switches) as server:
-            try:
-                yield server.url
-            except BenchError as error:  # the log goes when the server does
-                raise BenchError(f"{error}\n{_excerpt(server.log())}") from error
-    except ServerError as error:
-        raise BenchError(f"{setup.label(side)} did not start: {error}") from error
-
-
-def _excerpt(log: str) -> str:
-    """Without the lines that every request adds, which would bury the cause."""
-    routine = ("Prefill batch", "Decode batch", '" 200 OK')
-    lines = [line for line in log.splitlines() if not any(mark in line for mark in routine)]
-    return "The server's log ends:\n" + tail("\n".join(lines))
-
-
-def _measurement(setup: Setup, record: dict[str, Any], info: dict[str, Any]) -> Measurement:
-    figures = {
-        name: float(value)
-        for name, value in record.items()
-        if name.endswith(("_ms", "_throughput", "duration")) and math.isfinite(value)
-    }
-    for metric in METRICS:
-        if figures.get(metric.field, 0) <= 0:
-            raise BenchError(f"the load generator measured no {metric.field}")
-    return Measurement(
-        output_throughput=figures.pop("output_throughput"),
-        mean_ttft_ms=figures.pop("mean_ttft_ms"),
-        median_itl_ms=figures.pop("median_itl_ms"),
-        input_tokens=sum(record["input_lens"]),
-        image_tokens=guards.image_tokens(record) if PRESETS[setup.preset].images else 0,
-        output_tokens=sum(record["output_lens"]),
-        model=info["model_path"],
-        sglang=info["version"],
-        mm_resident=info.get("mm_resident"),
-        generator=figures,
-    )
+    finally:
+        gc.enable()

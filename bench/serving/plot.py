@@ -1,23 +1,34 @@
-"""One row a metric: every round's ratio, their mean and its interval."""
+"""A panel a comparison, and a row a metric: every round's ratio, their mean and its interval."""
 
-from collections.abc import Sequence
 from pathlib import Path
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, MaxNLocator, NullLocator
 
-from .results import Results
-from .stats import CONFIDENCE, Estimate
+from .results import Comparison, Results
+from .stats import CONFIDENCE, estimate
 
 _COLOURS = {"better": "#0072b2", "worse": "#d55e00"}
 _NEUTRAL = "#333333"
 
 
-def draw(results: Results, estimates: Sequence[Estimate]) -> Figure:
-    setup, label = results.setup, results.setup.label("candidate")
-    figure = Figure(figsize=(9, 3.8), dpi=130, layout="constrained")
-    axes = figure.subplots()
+def draw(results: Results) -> Figure:
+    comparisons = results.comparisons()
+    figure = Figure(figsize=(9, 0.6 + 3 * len(comparisons)), dpi=130, layout="constrained")
+    for (axes,), each in zip(
+        figure.subplots(len(comparisons), squeeze=False), comparisons, strict=True
+    ):
+        _panel(axes, each)
+    model = Path(comparisons[0].rounds[-1].candidate.model).name
+    gpu = "" if results.setup.by_url else f"; GPU: {results.machine.get('gpu')}"
+    figure.suptitle(model + gpu, parse_math=False)
+    return figure
+
+
+def _panel(axes: Axes, comparison: Comparison) -> None:
+    label, estimates = comparison.server.name, estimate(comparison.rounds)
+    axes.set_title(f"{comparison.workload.name}; rounds: {len(comparison.rounds)}")
     axes.axvline(1, color="#999999", linewidth=1)
     for row, each in enumerate(estimates):
         colour = _COLOURS.get(each.verdict, _NEUTRAL)
@@ -42,10 +53,6 @@ def draw(results: Results, estimates: Sequence[Estimate]) -> Figure:
     _scale(axes, [ratio for each in estimates for ratio in each.ratios])
     axes.set_xlabel(f"{label} / stock: single rounds, their mean and its {CONFIDENCE:.0%} interval")
     axes.spines[["top", "right"]].set_visible(False)
-    model = Path(results.rounds[-1].candidate.model).name
-    gpu = "" if setup.urls else f"; GPU: {results.machine.get('gpu')}"
-    figure.suptitle(f"{model}{gpu}; preset {setup.preset}; rounds: {len(results.rounds)}")
-    return figure
 
 
 def _scale(axes: Axes, ratios: list[float]) -> None:

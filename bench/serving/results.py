@@ -1,130 +1,138 @@
-"""The results file. Every later release must open version 1."""
+"""What a comparison asks for, and what it finds."""
 
-import json
-import os
-from pathlib import Path
-from typing import Annotated, Any, Literal
+from dataclasses import dataclass
+from typing import Annotated, Any
 
-from pydantic import BaseModel, Field, PositiveInt, ValidationError
+from pydantic import BaseModel, Field
 
-from ..errors import BenchError
+from .presets import Workload
 
-FORMAT = "sglang-mm-resident/serving"
-VERSION = 1
+BASELINE, OURS = "stock", "ours"
+# The bounds are far from any real figure, and keep every ratio and mean finite.
+_Figure = Annotated[float, Field(gt=1e-12, lt=1e12)]
+_Count = Annotated[int, Field(ge=0, lt=10**15)]
 
-Side = Literal["baseline", "candidate"]
-_Figure = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+
+class Contender(BaseModel):
+    """A server. Its flags come after those that all servers share."""
+
+    name: str
+    stock: bool
+    flags: list[str] = []
+    env: dict[str, str] = {}
+    only: list[str] = []  # workloads; none means all
+    url: str | None = None
+
+    def takes(self, workload: Workload) -> bool:
+        return not self.only or workload.name in self.only
 
 
 class Setup(BaseModel):
-    """What was asked for. Only rounds with one setup may share a file."""
+    """Only measurements with one setup may share a file."""
 
-    preset: str
     model: str | None
     server_flags: list[str]
-    switches: dict[str, bool]
-    urls: dict[Side, str] | None
-    control: bool
-    prompts: PositiveInt
-    concurrency: PositiveInt
-    dataset_sha256: str | None
+    servers: list[Contender] = Field(min_length=2)  # the baseline first
+    workloads: list[Workload] = Field(min_length=1)
+    side_by_side: bool = False
+    control: bool = False
+    dataset_sha256: str | None = None
 
-    def label(self, side: Side) -> str:
-        if side == "baseline":
-            return "stock"
-        return "stock again" if self.control else "ours"
-
-    def expects_ours(self, side: Side) -> bool:
-        return side == "candidate" and not self.control
+    @property
+    def by_url(self) -> bool:
+        return self.servers[0].url is not None
 
 
 class Measurement(BaseModel):
-    """One run of the load generator against one server."""
+    """One workload on one server."""
 
     output_throughput: _Figure
     mean_ttft_ms: _Figure
     median_itl_ms: _Figure
-    input_tokens: int
-    image_tokens: int
-    output_tokens: int
+    input_tokens: _Count
+    image_tokens: _Count
+    output_tokens: _Count
     model: str
     sglang: str
     mm_resident: dict[str, Any] | None
-    generator: dict[str, float]
+    generator: dict[str, Annotated[float, Field(ge=0, lt=1e12)]]
 
 
-class Round(BaseModel):
-    seed: int
-    first: Side
+class Row(BaseModel):
+    """A row with a fault counts for nothing, whatever was measured."""
+
+    seed: int  # the round
+    workload: str
+    server: str
+    measurement: Measurement | None = None
+    fault: str | None = None
+
+
+@dataclass(frozen=True)
+class Round:
     baseline: Measurement
     candidate: Measurement
 
 
-class Results(BaseModel):
-    setup: Setup
-    machine: dict[str, str]
-    differing_settings: list[str]
+@dataclass(frozen=True)
+class Comparison:
+    """One server against another, in the rounds in which both did the same work."""
+
+    workload: Workload
+    server: Contender
     rounds: list[Round]
 
 
-def read(path: Path) -> Results:
-    try:
-        document = json.loads(path.read_bytes())
-    except OSError as error:
-        raise BenchError(f"cannot read {path}: {error.strerror}") from error
-    except ValueError as error:
-        raise BenchError(f"{path} is damaged, or is not JSON: {error}") from error
-    if not isinstance(document, dict) or document.get("format") != FORMAT:
-        raise BenchError(f"{path} is not a results file of bench.serving")
-    if (version := document.get("version")) != VERSION:
-        raise BenchError(
-            f"{path} has version {version!r}, and this release reads version {VERSION}"
-        )
-    try:
-        results = Results.model_validate(document)
-    except ValidationError as error:
-        fault = error.errors()[0]
-        place = ".".join(map(str, fault["loc"]))
-        raise BenchError(f"{path} is damaged at {place}: {fault['msg']}") from error
-    seeds = [round_.seed for round_ in results.rounds]
-    if not seeds or len(set(seeds)) < len(seeds):
-        raise BenchError(f"{path} is damaged: it holds {'a round twice' if seeds else 'no round'}")
-    return results
+class Results(BaseModel):
+    setup: Setup
+    machine: dict[str, str] = {}
+    shape: str | None = None  # a name in harness.shapes
+    differing_settings: list[str] = []
+    rows: list[Row] = []
+
+    def measured(self, workload: Workload, server: str) -> dict[int, Measurement]:
+        return {
+            row.seed: row.measurement
+            for row in self.rows
+            if (row.workload, row.server) == (workload.name, server)
+            and row.measurement
+            and not row.fault
+        }
+
+    def rounds(self, workload: Workload, server: str, baseline: str = BASELINE) -> list[Round]:
+        pairs = self._pairs(workload, server, baseline)
+        return [pair for pair in pairs if not _unequal_work(workload, pair)]
+
+    def comparisons(self) -> list[Comparison]:
+        """Each with the baseline."""
+        return [
+            Comparison(workload, server, rounds)
+            for workload in self.setup.workloads
+            for server in self.setup.servers[1:]
+            if (rounds := self.rounds(workload, server.name))
+        ]
+
+    def faults(self) -> list[str]:
+        found = [f"{row.server}: {row.fault}" for row in self.rows if row.fault]
+        for workload in self.setup.workloads:
+            for server in self.setup.servers[1:]:
+                found += [
+                    f"{BASELINE} and {server.name} did different work on {workload.name}: {counts}"
+                    for pair in self._pairs(workload, server.name, BASELINE)
+                    if (counts := _unequal_work(workload, pair))
+                ]
+        return list(dict.fromkeys(found))
+
+    def _pairs(self, workload: Workload, server: str, baseline: str) -> list[Round]:
+        first, second = self.measured(workload, baseline), self.measured(workload, server)
+        return [Round(first[seed], second[seed]) for seed in first if seed in second]
 
 
-def write(path: Path, results: Results) -> None:
-    """Replaces the file in one step, so that an interruption leaves the last complete one."""
-    document = {"format": FORMAT, "version": VERSION, **results.model_dump()}
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
-    try:
-        with draft.open("w", encoding="utf-8") as file:
-            file.write(json.dumps(document, indent=1) + "\n")
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
-
-
-def resume(path: Path, fresh: Results) -> Results:
-    """`fresh`, with the rounds that `path` already holds."""
-    if not path.exists():
-        return fresh
-    saved = read(path)
-    before, now = (each.setup.model_dump() | each.machine for each in (saved, fresh))
-    if changes := [
-        f"{name} was {before.get(name)!r}, and is now {now.get(name)!r}"
-        for name in before | now
-        if before.get(name) != now.get(name)
-    ]:
-        raise BenchError(
-            f"{path} holds another comparison ({'; '.join(changes)}). Choose another --output."
-        )
-    return fresh.model_copy(update={"rounds": saved.rounds})
-
-
-def next_free(stem: str, suffix: str = "") -> Path:
-    number = 1
-    while (path := Path("results", f"{stem}-{number}{suffix}")).exists():
-        number += 1
-    return path
+def _unequal_work(workload: Workload, pair: Round) -> str | None:
+    first, second = pair.baseline, pair.candidate
+    if first.input_tokens != second.input_tokens:
+        return f"{first.input_tokens} and {second.input_tokens} input tokens"
+    # A replayed request may stop where it likes.
+    if first.output_tokens != second.output_tokens and workload.source != "replay":
+        return f"{first.output_tokens} and {second.output_tokens} output tokens"
+    return None

@@ -1,28 +1,57 @@
-"""Runs the two sides in alternating order, and saves each round as it ends."""
+"""Loads the servers in turn, and prints and saves each row as it arrives."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from ..errors import note
-from . import guards
-from .results import Measurement, Results, Round, Side, write
+from ..errors import BenchError, note
+from . import results_file, stats, table
+from .presets import Workload
+from .results import BASELINE, Contender, Results, Row
+
+Measure = Callable[[Contender, Workload, int, float | None], Row]
 
 
-def run(
-    results: Results, total: int, path: Path, measure: Callable[[Side, int], Measurement]
-) -> None:
-    """Add rounds to `results` until it has `total`."""
-    while (number := len(results.rounds) + 1) <= total:
-        # New prompts each round: a server that stays up caches images even across a flush.
-        seed = max((round_.seed for round_ in results.rounds), default=0) + 1
-        # The candidate opens, so its faults show early and cold disk caches never favour it.
-        order: list[Side] = ["candidate", "baseline"] if number % 2 else ["baseline", "candidate"]
-        measured: dict[str, Measurement] = {}
-        for side in order:
-            note(f"Round {number} of {total}: {results.setup.label(side)}")
-            measured[side] = measure(side, seed)
-            note(f"  {measured[side].output_throughput:,.1f} output tokens/s")
-        round_ = Round(seed=seed, first=order[0], **measured)
-        guards.check_same_work(round_)
-        results.rounds.append(round_)
-        write(path, results)
+def remaining(results: Results, total: int) -> Iterator[tuple[int, Workload, Contender]]:
+    done = {(row.seed, row.workload, row.server) for row in results.rows}
+    for seed in range(1, total + 1):
+        for workload in results.setup.workloads:
+            servers = [server for server in results.setup.servers if server.takes(workload)]
+            # The order rotates. Ours opens, so that cold disk caches never favour it.
+            for turn in range(len(servers)):
+                server = servers[(seed + turn) % len(servers)]
+                if (seed, workload.name, server.name) not in done:
+                    yield seed, workload, server
+
+
+def run(results: Results, total: int, path: Path, measure: Measure) -> None:
+    """Side by side, a fault is saved and the rest go on. Otherwise it ends the run."""
+    carry_on, shown = results.setup.side_by_side, set()
+    for seed, workload, server in remaining(results, total):
+        heading = f"Round {seed} of {total}: {server.name}, {workload.name}"
+        if not carry_on:
+            note(heading)
+        try:
+            row = measure(server, workload, seed, _rate(results, workload))
+        except BenchError as error:
+            row = Row(seed=seed, workload=workload.name, server=server.name, fault=str(error))
+        results.rows.append(row)
+        if not carry_on and (faults := results.faults()):
+            raise BenchError(faults[0])
+        results_file.write(path, results)
+        if row.measurement:
+            note(f"{heading}: {table.brief(row.measurement)}")
+        if row.fault:
+            note(f"{heading}: FAILED{'' if row.fault in shown else f': {row.fault}'}")
+            shown.add(row.fault)
+
+
+def _rate(results: Results, workload: Workload) -> float | None:
+    """A share is of stock's first round, so that the rate is the same in every round."""
+    if not workload.share:
+        return workload.rate
+    for other in results.setup.workloads:
+        if other.preset == workload.preset and not other.paced:
+            first = list(results.measured(other, BASELINE).values())[:1]
+            if capacity := stats.average(stats.REQUESTS, first):
+                return workload.share * capacity / other.turns
+    raise BenchError(f"{workload.name} needs stock's capacity, which was not measured")

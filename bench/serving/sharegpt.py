@@ -49,7 +49,7 @@ def _entries(path: Path) -> list[Any]:
         entries = json.loads(path.read_bytes())
     except OSError as error:
         raise BenchError(f"cannot read {path}: {error.strerror}") from error
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise BenchError(f"{path} is not one JSON list of conversations: {error}") from error
     if not isinstance(entries, list):
         raise BenchError(f"{path} should be a JSON list of entries like {_FORM}")

@@ -5,9 +5,10 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from .results import Round
+from .results import Measurement, Round
 
 CONFIDENCE = 0.95
+_LARGEST_EXPONENT = 700  # math.exp overflows soon after
 
 
 @dataclass(frozen=True)
@@ -15,14 +16,26 @@ class Metric:
     field: str
     name: str
     unit: str
-    higher_is_better: bool
+    higher_is_better: bool = False
+
+    def of(self, measurement: Measurement) -> float | None:
+        return getattr(measurement, self.field, None) or measurement.generator.get(self.field)
 
 
 METRICS = (
     Metric("output_throughput", "Output throughput", "tokens/s", higher_is_better=True),
-    Metric("mean_ttft_ms", "Mean TTFT", "ms", higher_is_better=False),
-    Metric("median_itl_ms", "Median inter-token latency", "ms", higher_is_better=False),
+    Metric("mean_ttft_ms", "Mean TTFT", "ms"),
+    Metric("median_itl_ms", "Median inter-token latency", "ms"),
 )
+# A few requests decide these, so they get no interval and no verdict.
+TAILS = (
+    Metric("p99_ttft_ms", "p99 TTFT", "ms"),
+    Metric("p99_itl_ms", "p99 gap between tokens", "ms"),
+    Metric("longest_gap_ms", "Longest gap between tokens", "ms"),
+)
+THROUGHPUT, MEAN_TTFT, _ = METRICS
+LONGEST_GAP = TAILS[-1]
+REQUESTS = Metric("request_throughput", "Requests", "per s", higher_is_better=True)
 
 
 @dataclass(frozen=True)
@@ -74,6 +87,14 @@ def estimate(rounds: Sequence[Round]) -> list[Estimate]:
     return estimates
 
 
+def average(metric: Metric, measurements: Sequence[Measurement]) -> float | None:
+    """Over rounds. None if a round lacks the figure, as those of version 1 files may."""
+    figures = [figure for each in measurements if (figure := metric.of(each))]
+    if not figures or len(figures) < len(measurements):
+        return None
+    return max(figures) if metric is LONGEST_GAP else statistics.geometric_mean(figures)
+
+
 def _interval(ratios: list[float]) -> tuple[float, float] | None:
     if len(ratios) < 2:
         return None
@@ -84,4 +105,4 @@ def _interval(ratios: list[float]) -> tuple[float, float] | None:
     logs = [math.log(ratio) for ratio in ratios]
     error = statistics.stdev(logs) / math.sqrt(len(logs))
     centre, margin = statistics.fmean(logs), stdtrit(len(logs) - 1, 1 - risk / 2) * error
-    return math.exp(centre - margin), math.exp(centre + margin)
+    return math.exp(centre - margin), math.exp(min(centre + margin, _LARGEST_EXPONENT))

@@ -1,58 +1,124 @@
-"""The comparison as Markdown, with its verdict last."""
+"""The comparison as Markdown, with its worst figure last."""
 
 import shlex
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from tabulate import tabulate
 
-from .results import Results
-from .stats import CONFIDENCE, Estimate
+from ..targets import Target
+from . import stats
+from .presets import Workload
+from .results import BASELINE, Comparison, Measurement, Results
+from .stats import CONFIDENCE, METRICS, REQUESTS, TAILS, Estimate
 
 _LARGE_CHANGE = 0.1
+_OVERVIEW = dict(
+    zip(
+        ("req/s", "tokens/s", "mean TTFT", "median gap", "p99 TTFT", "p99 gap", "longest gap"),
+        (REQUESTS, *METRICS, *TAILS),
+        strict=True,
+    )
+)
 
 
-def render(results: Results, estimates: Sequence[Estimate]) -> str:
-    label = results.setup.label("candidate")
-    columns = [
-        "Metric",
-        "stock",
-        label,
-        f"{label} / stock",
-        f"{CONFIDENCE:.0%} interval",
-        "Verdict",
-    ]
-    rows = [
-        (
-            f"{each.metric.name} ({each.metric.unit})",
-            *(f"{figure:,.2f}" for figure in (each.baseline, each.candidate)),
-            f"{each.ratio:.3f}",
-            _interval(each),
-            each.verdict,
-        )
-        for each in estimates
-    ]
+def render(results: Results, targets: Sequence[Target] = ()) -> str:
+    setup, comparisons = results.setup, results.comparisons()
+    parts = ["\n".join(f"- {name}: {text}" for name, text in _facts(results) if text)]
+    pair = comparisons and (len(setup.servers), len(setup.workloads)) == (2, 1)
+    parts.append(_detail(comparisons[0]) if pair else _overview(results))
+    if faults := results.faults():
+        parts.append("\n".join(f"- FAILED: {fault.splitlines()[0]}" for fault in faults))
+    if comparisons:
+        parts.append(_conclusion(comparisons[0]) if pair else _worst(comparisons))
+    if targets:
+        *others, worst = sorted(targets, key=lambda target: -target.margin)
+        parts.append("\n".join([*(f"- {each}" for each in others), f"- Worst target: {worst}"]))
+    return "\n\n".join(parts)
+
+
+def brief(measurement: Measurement) -> str:
+    figures = ((name, metric.of(measurement)) for name, metric in _OVERVIEW.items())
+    return ", ".join(f"{name} {_number(figure)}" for name, figure in figures)
+
+
+def _detail(comparison: Comparison) -> str:
+    label, rounds = comparison.server.name, comparison.rounds
+    columns = ["Metric", BASELINE, label, f"{label} / {BASELINE}", f"{CONFIDENCE:.0%} interval"]
+    judged = {each.metric: (_interval(each), each.verdict) for each in stats.estimate(rounds)}
+    rows = []
+    for metric in (*METRICS, *TAILS):
+        first = stats.average(metric, [each.baseline for each in rounds])
+        second = stats.average(metric, [each.candidate for each in rounds])
+        if first and second:
+            figures = f"{first:,.2f}", f"{second:,.2f}", f"{second / first:.3f}"
+            rows.append((f"{metric.name} ({metric.unit})", *figures, *judged.get(metric, ("", ""))))
     alignment = ("left", "right", "right", "right", "right", "left")
-    table = tabulate(rows, columns, "pipe", disable_numparse=True, colalign=alignment)
-    facts = "\n".join(f"- {name}: {text}" for name, text in _facts(results).items() if text)
-    return "\n\n".join([facts, table, _conclusion(label, estimates)])
+    return tabulate(rows, [*columns, "Verdict"], "pipe", disable_numparse=True, colalign=alignment)
 
 
-def _facts(results: Results) -> dict[str, str]:
-    setup, machine, last = results.setup, results.machine, results.rounds[-1].candidate
-    per_request = (last.input_tokens, last.image_tokens, last.output_tokens)
-    tokens_in, of_images, tokens_out = (round(count / setup.prompts) for count in per_request)
-    images = f" ({of_images} for the image)" if of_images else ""
-    return {
-        "Model": " ".join([last.model, *map(shlex.quote, setup.server_flags)]),
-        "Workload": f"{setup.preset}, {setup.prompts} prompts at concurrency {setup.concurrency}, "
-        f"on average {tokens_in} tokens in{images} and {tokens_out} out",
-        "Rounds": f"{len(results.rounds)}, on SGLang {last.sglang}",
-        "Client" if setup.urls else "Machine": f"{machine.get('cpu')}; GPU: {machine.get('gpu')}",
-        "Servers": " and ".join(setup.urls.values()) + ", never restarted" if setup.urls else "",
-        "The servers differ in": ", ".join(results.differing_settings),
-        "Switches": " ".join(f"{name}={on:d}" for name, on in setup.switches.items()),
-        "Our server's counters": counters(last.mm_resident or {}),
-    }
+def _overview(results: Results) -> str:
+    rows = []
+    for workload in results.setup.workloads:
+        for server in results.setup.servers:
+            if not (measured := list(results.measured(workload, server.name).values())):
+                continue
+            cells = {m: _number(stats.average(m, measured)) for m in _OVERVIEW.values()}
+            rounds = results.rounds(workload, server.name) if server.name != BASELINE else []
+            for each in stats.estimate(rounds) if rounds else ():
+                cells[each.metric] += f" ({each.ratio:.2f}x{'*' if each.differs else ''})"
+            rows.append((workload.name, server.name, len(measured), *cells.values()))
+    if not rows:
+        return "Nothing was measured."
+    table = tabulate(
+        rows, ["Workload", "Server", "Rounds", *_OVERVIEW], "pipe", disable_numparse=True
+    )
+    legend = f"In brackets, the ratio to stock; * where its {CONFIDENCE:.0%} interval excludes 1."
+    return f"{table}\n\nTimes are in ms. {legend}"
+
+
+def _number(figure: float | None) -> str:
+    if figure is None:
+        return "-"
+    return f"{figure:,.0f}" if figure >= 100 else f"{figure:.2f}"
+
+
+def _facts(results: Results) -> Iterator[tuple[str, str]]:
+    setup, machine = results.setup, results.machine
+    measured = [(row, row.measurement) for row in results.rows if row.measurement]
+    model = measured[-1][1].model if measured else str(setup.model)
+    yield "Model", shlex.join([model, *setup.server_flags])
+    for workload in setup.workloads:
+        runs = [each for row, each in measured if row.workload == workload.name]
+        yield "Workload", _workload(workload, runs[-1]) if runs else ""
+    versions = " and ".join(sorted({each.sglang for _, each in measured}))
+    yield "Rounds", versions and f"{len({row.seed for row, _ in measured})}, on SGLang {versions}"
+    yield (
+        "Client" if setup.by_url else "Machine",
+        f"{machine.get('cpu')}; GPU: {machine.get('gpu')}",
+    )
+    if setup.by_url:
+        yield "Servers", " and ".join(str(s.url) for s in setup.servers) + ", never restarted"
+    yield "Servers", "side by side, never restarted" if setup.side_by_side else ""
+    yield "The servers differ in", ", ".join(results.differing_settings)
+    for server in setup.servers:
+        settings = [f"{name}={value}" for name, value in server.env.items()] + server.flags
+        yield f"Settings of {server.name}", shlex.join(settings)
+        reports = [each.mm_resident for row, each in measured if row.server == server.name]
+        yield f"Counters of {server.name}", counters(reports[-1] or {}) if reports else ""
+
+
+def _workload(workload: Workload, last: Measurement) -> str:
+    totals = (last.input_tokens, last.image_tokens, last.output_tokens)
+    tokens_in, of_media, tokens_out = (round(count / workload.requests) for count in totals)
+    text = f"{workload.name}, {workload.prompts} "
+    text += f"chats of {workload.turns} turns" if workload.turns > 1 else "prompts"
+    if rate := last.generator.get("arrival_rate"):
+        text += f" arriving at {rate:.2f} a second"
+    if workload.concurrency:
+        text += f" at concurrency {workload.concurrency}"
+    media = f" ({of_media} for the media)" if of_media else ""
+    text += f", on average {tokens_in} tokens in{media} and {tokens_out} out"
+    return text + (f", images from {workload.image_dir}" if workload.image_dir else "")
 
 
 def counters(report: dict[str, object], prefix: str = "") -> str:
@@ -62,7 +128,7 @@ def counters(report: dict[str, object], prefix: str = "") -> str:
         if isinstance(value, dict)
         else f"{prefix}{name}={value}"
         for name, value in report.items()
-        if value and name != "steps_by_mode"
+        if value and name not in ("steps_by_mode", "switches")
     )
     return ", ".join(filter(None, parts))
 
@@ -75,7 +141,16 @@ def _interval(estimate: Estimate) -> str:
     )
 
 
-def _conclusion(label: str, estimates: Sequence[Estimate]) -> str:
+def _worst(comparisons: Sequence[Comparison]) -> str:
+    judged = [(each, found) for each in comparisons for found in stats.estimate(each.rounds)]
+    ours = [(each, found) for each, found in judged if not each.server.stock] or judged
+    place, worst = min(ours, key=lambda pair: pair[1].gain)
+    where = f"{worst.metric.name} of {place.server.name} on {place.workload.name}"
+    return f"Worst figure: {where}, {worst.ratio:.3f} x stock ({worst.verdict})"
+
+
+def _conclusion(comparison: Comparison) -> str:
+    label, estimates = comparison.server.name, stats.estimate(comparison.rounds)
     worst = min(estimates, key=lambda each: each.gain)
     figure = f"Worst figure: {worst.metric.name}, {worst.ratio:.3f} x stock"
     if worst.interval is None:

@@ -81,7 +81,7 @@ def test_the_plan_compares_with_and_without_the_opt_in_kernels(tmp_path, monkeyp
     assert calls[2][0][-1] == "tests/scheduler"
     for (words, env), value in zip(calls[5:7], "01", strict=True):
         serving = serving_cli.parse(words[2:])
-        assert (serving.preset, serving.rounds) == ("sharegpt", 3)
+        assert (serving.preset, serving.rounds) == ([("sharegpt", {})], 3)
         assert serving.server_flags == ["--tp", "2"]
         assert env == {"SGLANG_MM_RESIDENT_FUSE_KV": value, "SGLANG_MM_RESIDENT_MOE": value}
     compared = [accuracy_cli._parser().parse_args(words[2:]) for words, _ in calls[7:]]

@@ -1,27 +1,29 @@
 """What makes the comparison refuse a server or a figure. tests/server has the real ones."""
 
 import socket
+from types import SimpleNamespace
 
 import pytest
 
 from bench.errors import BenchError
 from bench.serving import endpoint, generator, guards
 from bench.serving.cli import main
-from bench.serving.measure import measure
+from bench.serving.measure import Died, Loader
+from bench.serving.presets import PRESETS
+from bench.serving.results import Contender
+from bench.serving.traffic import Request
 from tests.bench.accuracy_stubs import HANG_UP, serve
-from tests.bench.test_serving_results import example
 
 MOE = "SGLANG_MM_RESIDENT_MOE"
-IMAGES = example(prompts=2)[0].setup
-SHAREGPT = example(prompts=2, preset="sharegpt", switches={MOE: True})[0].setup
-CONTROL = example(control=True)[0].setup
-RECORD = {
-    "errors": ["", ""],
-    "ttfts": [0.1, 0.2],
-    "input_lens": [37, 37],
-    "output_lens": [64, 64],
-    "total_input_text_tokens": 38,
-}
+IMAGES, SHAREGPT, TEXT = (PRESETS[name].but(prompts=2) for name in ("cpu", "sharegpt", "text"))
+STOCK = Contender(name="stock", stock=True)
+OURS = Contender(name="ours", stock=False, env={MOE: "1"})
+
+
+def load(**second):
+    sound = {"error": "", "ttft": 0.1, "prompt_len": 37, "output_len": 64}
+    replies = [SimpleNamespace(**sound), SimpleNamespace(**sound | second)]
+    return generator.Load([Request("", 64, text_tokens=19, files=1)] * 2, replies, 1, 0.1)
 
 
 def counters(active=True, uploaded=0, **moe):
@@ -29,57 +31,96 @@ def counters(active=True, uploaded=0, **moe):
     return {"active": active, "deltas_uploaded": uploaded, "moe": moe}
 
 
-def test_a_sound_run_passes():
-    guards.check_requests(IMAGES, RECORD)
-    guards.check_requests(SHAREGPT, RECORD | {"output_lens": [5, 9], "input_lens": [19, 19]})
-    assert guards.image_tokens(RECORD) == 36
-
-
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        ({"errors": ["", "Traceback\nServerDisconnected"]}, "1 of 2 .*: ServerDisconnected"),
-        ({"ttfts": [0.0, 0.0]}, "2 of 2 requests failed.* no token"),
-        ({"output_lens": [64, 9]}, "after 9 of 64 tokens"),
-        ({"input_lens": [22, 22]}, "images did not reach the model"),
-        ({"errors": [""], "ttfts": [0.1], "output_lens": [64]}, "only 1 prompts"),
+        ({"error": "Traceback\nServerDisconnected"}, ": ServerDisconnected"),
+        ({"ttft": 0.0}, "no token"),
+        ({"output_len": 9}, "after 9 of 64 tokens"),
+        ({"prompt_len": 22}, "images did not reach the model"),
     ],
 )
 def test_a_faulty_run_is_refused(change, cause):
-    with pytest.raises(BenchError, match=cause):
-        guards.check_requests(IMAGES, RECORD | change)
+    guards.check_requests(IMAGES, load())
+    with pytest.raises(BenchError, match=f"1 of 2 requests failed.*{cause}"):
+        guards.check_requests(IMAGES, load(**change))
 
 
 @pytest.mark.parametrize(
-    ("setup", "side", "ours", "reads_images", "cause"),
+    ("workload", "server", "ours", "reads_images", "cause"),
     [
-        (IMAGES, "candidate", None, True, "so it is stock SGLang"),
-        (IMAGES, "candidate", counters(active=False), True, "not active"),
-        (IMAGES, "baseline", counters(active=False), True, "should be stock"),
-        (CONTROL, "candidate", counters(), True, "should be stock"),
-        (IMAGES, "baseline", None, False, "reads no images"),
-        (SHAREGPT, "candidate", counters(), False, f"{MOE}=1"),
+        (IMAGES, OURS, None, True, "so it is stock SGLang"),
+        (IMAGES, OURS, counters(active=False), True, "not active"),
+        (IMAGES, STOCK, counters(active=False), True, "should be stock"),
+        (IMAGES, STOCK, None, False, "reads no images"),
+        (SHAREGPT, OURS, counters(), False, f"{MOE}=1"),
     ],
 )
-def test_the_wrong_server_is_refused(setup, side, ours, reads_images, cause):
+def test_the_wrong_server_is_refused(workload, server, ours, reads_images, cause):
     with pytest.raises(BenchError, match=cause):
-        guards.check_server(setup, side, {"model_path": "m", "mm_resident": ours}, reads_images)
+        guards.check_server(
+            workload, server, {"model_path": "m", "mm_resident": ours}, reads_images
+        )
 
 
 def test_every_image_request_must_reach_the_pool_during_the_run():
-    guards.check_our_code_ran(IMAGES, counters(uploaded=50), counters(uploaded=52))
+    guards.check_our_code_ran(IMAGES, OURS, counters(uploaded=50), counters(uploaded=52))
     with pytest.raises(BenchError, match="only 1 of 2"):
-        guards.check_our_code_ran(IMAGES, counters(uploaded=50), counters(uploaded=51))
+        guards.check_our_code_ran(IMAGES, OURS, counters(uploaded=50), counters(uploaded=51))
 
 
 def test_the_moe_kernel_must_have_run_if_only_in_graph_capture():
     captured = counters(active=False, enabled=True, kernel_calls=48)
-    guards.check_server(SHAREGPT, "candidate", {"mm_resident": captured}, reads_images=False)
-    guards.check_our_code_ran(SHAREGPT, captured, captured)
+    guards.check_server(SHAREGPT, OURS, {"mm_resident": captured}, reads_images=False)
+    guards.check_our_code_ran(SHAREGPT, OURS, captured, captured)
     with pytest.raises(BenchError, match="no FP8 experts"):
-        guards.check_our_code_ran(SHAREGPT, counters(), counters(enabled=True))
+        guards.check_our_code_ran(SHAREGPT, OURS, counters(), counters(enabled=True))
     with pytest.raises(BenchError, match=r"left to stock code \(swizzle\)"):
-        guards.check_our_code_ran(SHAREGPT, counters(), counters(stock_reasons={"swizzle": 3}))
+        guards.check_our_code_ran(SHAREGPT, OURS, {}, counters(stock_reasons={"swizzle": 3}))
+
+
+def test_a_fusion_that_was_asked_for_or_is_said_to_be_on_must_have_run():
+    def check(server, **rotary):
+        report = counters() | {"rotary": rotary}
+        guards.check_our_code_ran(TEXT, server, report, report)
+
+    asking = Contender(name="ours", stock=False, env={"SGLANG_MM_RESIDENT_FUSE_KV": "1"})
+    check(asking, fused_kv=True, fused_kv_calls=28)
+    check(OURS, fused_kv=False, fused_kv_reason="an FP8 cache")
+    with pytest.raises(BenchError, match="FUSE_KV is on, but its code never ran: an FP8 cache"):
+        check(asking, fused_kv=False, fused_kv_reason="an FP8 cache")
+    with pytest.raises(BenchError, match=r"FUSE_NORM is on.*fused_norm_calls counted nothing"):
+        check(OURS, fused_norm=True, fused_norm_calls=0)
+
+
+@pytest.mark.parametrize(
+    ("decoded", "encoded", "cause"),
+    [(11, 99, "decoded only 1 of 2 new files"), (12, 50, "encoded_tokens counted nothing")],
+)
+def test_new_media_must_be_decoded_and_encoded_during_the_run(decoded, encoded, cause):
+    def check(decoded, encoded):
+        before = counters() | {"media": {"decoded": 10, "encoded_tokens": 50}}
+        media = {"enabled": True, "decoded": decoded, "encoded_tokens": encoded}
+        guards.check_our_code_ran(IMAGES, OURS, before, counters(uploaded=2) | {"media": media})
+
+    check(12, 99)
+    with pytest.raises(BenchError, match=cause):
+        check(decoded, encoded)
+
+
+@pytest.mark.parametrize(
+    ("feature", "counter", "idle"),
+    [("tower", "calls", TEXT), ("mixed", "replayed_steps", PRESETS["single"])],
+)
+def test_a_feature_must_run_on_the_workloads_that_give_it_work(feature, counter, idle):
+    def check(workload, count):
+        after = counters(uploaded=999) | {feature: {"enabled": True, counter: count}}
+        guards.check_our_code_ran(workload, OURS, {feature: {counter: 5}}, after)
+
+    check(PRESETS["short"], 6)
+    check(idle, 5)
+    with pytest.raises(BenchError, match=f"{feature.upper()} is on, but its code never ran"):
+        check(PRESETS["short"], 5)
 
 
 def test_only_settings_that_matter_count_as_different():
@@ -118,9 +159,9 @@ def test_another_service_on_the_port_is_named(capsys, tmp_path, reply, cause):
 
 
 @pytest.mark.parametrize(
-    ("dies", "cause"), [(True, "the server died"), (False, "the generator's own fault")]
+    ("dies", "kind", "cause"), [(True, Died, "the server died"), (False, BenchError, "no token")]
 )
-def test_a_failed_load_is_blamed_on_the_server_only_if_it_died(monkeypatch, dies, cause):
+def test_a_failed_load_is_blamed_on_a_death_only_if_there_was_one(monkeypatch, dies, kind, cause):
     info = dict.fromkeys(
         ["model_path", "tokenizer_path", "version", "has_image_understanding"], "x"
     )
@@ -129,10 +170,16 @@ def test_a_failed_load_is_blamed_on_the_server_only_if_it_died(monkeypatch, dies
     def failing_load(*_):
         if dies:
             replies.append(HANG_UP)
-        raise BenchError("the generator's own fault")
+        return load(ttft=0)
 
     monkeypatch.setattr(generator, "run", failing_load)
-    with serve(lambda request: replies[-1]) as port:
-        setup = example(urls={"baseline": f"http://127.0.0.1:{port}"})[0].setup
-        with pytest.raises(BenchError, match=rf"stock \(.*{port}\): {cause}"):
-            measure(setup, None, "baseline", seed=1)
+    monkeypatch.setattr(endpoint, "command", lambda *_: None)
+    loader = Loader(SimpleNamespace(of=lambda *_: []), timeout=5)
+    with serve(lambda request: replies[-1]) as port, pytest.raises(kind, match=cause):
+        loader.measure(STOCK, f"http://127.0.0.1:{port}", IMAGES, seed=1, rate=None)
+
+
+def test_a_server_that_never_answers_is_given_up():
+    with socket.create_server(("127.0.0.1", 0)) as silent, pytest.raises(generator.Stalled):
+        url = f"http://127.0.0.1:{silent.getsockname()[1]}"
+        generator.run(url, [[Request("Hi", 2)]], [0], concurrency=1, timeout=0.2)

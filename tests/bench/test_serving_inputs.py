@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from bench.errors import BenchError
-from bench.serving import commands, generator, machine, sharegpt
+from bench.serving import machine, plan, rounds, sharegpt
 from bench.serving.cli import main, parse
 from sglang_mm_resident import _switches
 
@@ -24,7 +24,7 @@ def no_switches(monkeypatch):
 
 
 def setup_of(*argv):
-    return commands.setup_of(parse(argv))
+    return plan.setup_of(parse(argv))
 
 
 def conversations(count):
@@ -41,13 +41,57 @@ def conversations(count):
     ]
 
 
+def switches(*argv):
+    return setup_of(*argv).servers[1].env
+
+
 def test_the_default_workload():
-    flags = " ".join(generator.workload(setup_of(*MODEL), seed=3, dataset=None))
-    assert {flag.strip() for flag in flags.split("--")} >= {
-        *("num-prompts 512", "random-input-len 31", "random-output-len 256"),
-        *("random-range-ratio 1", "image-resolution 720p", "image-count 1"),
-        *("max-concurrency 32", "apply-chat-template", "flush-cache", "seed 3"),
-    }
+    (found,) = setup_of(*MODEL).workloads
+    assert (found.prompts, found.concurrency, parse(MODEL).rounds) == (512, 32, 6)
+    assert (found.images, found.size) == (1, (1280, 720))
+    assert (found.text_tokens, found.output_tokens) == (31, 256)
+
+
+def test_a_presets_own_settings_beat_the_flags_and_media_flags_leave_text_alone():
+    flags = ["--num-prompts", "9", "--image-count", "2", "--image-resolution", "100x300"]
+    short, text = setup_of(*MODEL, *flags, "--preset", "short:num-prompts=5", "text").workloads
+    assert (short.prompts, short.images, short.size) == (5, 2, (300, 100))
+    assert (text.prompts, text.images) == (9, 0)
+
+
+def test_a_share_of_capacity_brings_the_workload_that_measures_it():
+    full, paced = setup_of(*MODEL, "--request-rate", "80%").workloads
+    assert (full.name, full.concurrency, full.paced) == ("image-720p", 32, False)
+    assert (paced.name, paced.concurrency, paced.share) == ("image-720p@80%", None, 0.8)
+    (fixed,) = setup_of(*MODEL, "--request-rate", "7.5", "--max-concurrency", "64").workloads
+    assert (fixed.rate, fixed.concurrency) == (7.5, 64)
+
+
+def test_further_servers_have_their_own_flags_and_environment(monkeypatch):
+    monkeypatch.setenv(FUSE_KV, "on")
+    servers = ["--stock", "tuned:image-720p A=b=c --json '{\"k\": 1}'", "--ours", f"x {MOE}=true"]
+    stock, _, tuned, other = setup_of(*MODEL, *servers).servers
+    assert (stock.env, other.env, other.stock) == ({}, {FUSE_KV: "1", MOE: "1"}, False)
+    assert (tuned.stock, tuned.only) == (True, ["image-720p"])
+    assert (tuned.env, tuned.flags) == ({"A": "b=c"}, ["--json", '{"k": 1}'])
+
+
+@pytest.mark.parametrize(
+    ("argv", "cause"),
+    [
+        (["--preset", "short", "short"], "2 workloads have the name short"),
+        (["--stock", "a", "--ours", "a"], "2 servers have the name a"),
+        (["--ours", "stock"], "the name stock is for --stock"),
+        (["--stock", "tuned:chat"], "limited to chat"),
+        (["--preset", "text", "--image-count", "2"], "--image-count means nothing"),
+        (["--preset", "short:video-frames=8"], "sends no such media"),
+        (["--image-dir", __file__], "is not a folder"),
+        (["--side-by-side", "--profile-server", "x"], "no server is named x"),
+    ],
+)
+def test_a_plan_that_makes_no_sense_is_refused(argv, cause):
+    with pytest.raises(BenchError, match=cause):
+        setup_of(*MODEL, *argv)
 
 
 def test_other_flags_go_to_the_servers_and_the_cpu_preset_picks_the_cpu():
@@ -57,17 +101,20 @@ def test_other_flags_go_to_the_servers_and_the_cpu_preset_picks_the_cpu():
 
 
 def test_urls_are_normalised():
-    assert list(setup_of(*URLS).urls.values()) == ["http://127.0.0.1:1", "http://127.0.0.1:2"]
+    assert [server.url for server in setup_of(*URLS).servers] == [
+        "http://127.0.0.1:1",
+        "http://127.0.0.1:2",
+    ]
 
 
 def test_switches(monkeypatch):
-    assert setup_of(*MODEL, "--preset", "sharegpt").switches == {MOE: True}
+    assert switches(*MODEL, "--preset", "sharegpt") == {MOE: "1"}
     monkeypatch.setenv(FUSE_KV, "on")
     monkeypatch.setenv(_switches.PLUGIN.variable, "1")
-    assert setup_of(*MODEL).switches == {FUSE_KV: True}
-    assert setup_of(*MODEL, "--control").switches == setup_of(*URLS).switches == {}
+    assert switches(*MODEL) == {FUSE_KV: "1"}
+    assert switches(*MODEL, "--control") == switches(*URLS) == {}
     monkeypatch.setenv(MOE, "0")
-    assert setup_of(*MODEL, "--preset", "sharegpt").switches == {MOE: False, FUSE_KV: True}
+    assert switches(*MODEL, "--preset", "sharegpt") == {MOE: "0", FUSE_KV: "1"}
     monkeypatch.setenv(MOE, "maybe")
     with pytest.raises(BenchError, match=f"{MOE} must be 0 or 1"):
         setup_of(*MODEL)
@@ -85,6 +132,12 @@ def test_switches(monkeypatch):
         ([*MODEL, "--rounds", "1", "--check"], "at least 2 rounds"),
         ([*MODEL, "--dataset-path", "x.json"], "for --preset sharegpt"),
         ([*MODEL, "--output", "plot.png"], "must end in .json"),
+        ([*MODEL, "--preset", "huge"], "is not one of"),
+        ([*MODEL, "--preset", "short:prompts=3"], "should set one of"),
+        ([*MODEL, "--request-rate", "nan"], "must be above 0"),
+        ([*MODEL, "--stock", "tuned --port 1"], "leave out --port"),
+        ([*MODEL, "--stock", "A=1 --tp 2"], "needs a name"),
+        ([*URLS, "--side-by-side"], "take no URLs"),
         (["--show", "r.json", "--rounds", "9"], "not rounds"),
     ],
 )
@@ -96,7 +149,7 @@ def test_a_wrong_command_line_names_its_fault(capsys, argv, cause):
 
 def test_faults_show_before_a_server_starts(tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(machine, "describe", lambda: {"gpu": machine.NO_GPU})
-    monkeypatch.setattr(commands, "measure", lambda *_: pytest.fail("went on to measure"))
+    monkeypatch.setattr(rounds, "run", lambda *_: pytest.fail("went on to measure"))
     (notes := tmp_path / "notes.json").write_text("my notes")
     for flags, cause in [
         (["--output", tmp_path / "r.json"], "no GPU. Use --preset cpu"),

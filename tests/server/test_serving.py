@@ -11,14 +11,20 @@ import psutil
 import pytest
 
 from bench.errors import BenchError
+from bench.harness.prompts import Image, Prompt
 from bench.harness.versions import NEWEST_ENV, NEWEST_VERSION
-from bench.serving import commands, generator, guards, results, sharegpt
-from bench.serving.cli import main, parse
-from bench.serving.measure import measure
+from bench.serving import guards, results_file, sharegpt
+from bench.serving.cli import main
+from bench.serving.measure import Loader
+from bench.serving.presets import PRESETS
+from bench.serving.results import Contender
+from bench.serving.traffic import Traffic
 from tests.bench.test_serving_inputs import conversations
+from tests.server import ffmpeg
 from tests.server.launching import TORCH
 
 COMMAND = [sys.executable, "-m", "bench.serving"]
+OURS = Contender(name="ours", stock=False)
 
 
 def urls(server):
@@ -34,35 +40,46 @@ def test_our_server_is_refused_as_stock(default_server, tmp_path, capsys):
     assert f"stock ({default_server.url}): it should be stock" in capsys.readouterr().err
 
 
-def test_sharegpt_runs_and_insists_on_the_moe_kernel(default_server, tmp_path, monkeypatch):
+def loader_of(model, **sources):
+    return Loader(Traffic(str(model), **sources), timeout=120)
+
+
+def test_sharegpt_runs_and_insists_on_the_moe_kernel(default_server, checkpoints, tmp_path):
     source, dataset = tmp_path / "source.json", tmp_path / "dataset.json"
     source.write_text(json.dumps(conversations(4)))
     sharegpt.prepare(source, dataset, prompts=4)
-    args = parse([*urls(default_server), "--preset", "sharegpt", "--num-prompts", "4"])
+    loader = loader_of(checkpoints(), sharegpt=dataset)
+    load = default_server.url, PRESETS["sharegpt"].but(prompts=4), 1, None
     with pytest.raises(BenchError, match="our MoE kernel is off"):
-        measure(commands.setup_of(args), dataset, "candidate", seed=1)
-
-    monkeypatch.setenv("SGLANG_MM_RESIDENT_MOE", "0")
-    measured = measure(commands.setup_of(args), dataset, "candidate", seed=1)
+        loader.measure(OURS.model_copy(update={"env": {guards.MOE: "1"}}), *load)
+    measured = loader.measure(OURS, *load).measurement
     assert (measured.output_tokens, measured.image_tokens) == (3 + 4 + 5 + 6, 0)  # a token a byte
 
 
 def test_requests_that_the_server_rejects_are_an_error(default_server, checkpoints):
-    setup = commands.setup_of(parse([*urls(default_server), "--preset=cpu", "--num-prompts=2"]))
-    past_the_context = ["--random-output-len", "9000", "--warmup-requests", "0"]
-    flags = generator.workload(setup, seed=1, dataset=None) + past_the_context
-    record = generator.run(default_server.url, str(checkpoints()), flags)
+    past_the_context = PRESETS["cpu"].but(prompts=2, output_tokens=9000)
     with pytest.raises(BenchError, match="2 of 2 requests failed"):
-        guards.check_requests(setup, record)
+        loader_of(checkpoints()).measure(OURS, default_server.url, past_the_context, 1, None)
 
 
-def test_the_cpu_preset_stops_cleanly_and_resumes(servers, checkpoints, tmp_path):
+def test_a_replayed_request_is_served_as_written(default_server, checkpoints):
+    prompt = Prompt(Image(56, 56), "What is it?")
+    body = {"messages": prompt.messages(), "max_tokens": 40, "stream": False}
+    loader = loader_of(checkpoints(), replayed=[body])
+    measured = loader.measure(OURS, default_server.url, PRESETS["replay"], 1, None).measurement
+    usage = default_server.post("/v1/chat/completions", body).json()["usage"]
+    assert (measured.input_tokens, measured.output_tokens) == (usage["prompt_tokens"], 40)
+
+
+def test_a_run_that_restarts_its_servers_stops_cleanly(servers, checkpoints, tmp_path):
     servers.stop()
     path = tmp_path / "r.json"
     command = [*COMMAND, "--model-path", checkpoints(), "--preset", "cpu", "--output", path]
+    command += ["--stock", "stock:text", "--preset", "text"]
+    command += ["--num-prompts", "8"]
     env = os.environ | TORCH
     with subprocess.Popen(command, env=env, stderr=subprocess.PIPE, text=True) as run:
-        progress = "".join(takewhile(lambda line: "Round 2 of 4" not in line, run.stderr))
+        progress = "".join(takewhile(lambda line: "ours, text" not in line, run.stderr))
         assert path.exists(), progress
         while not (started := [p for p in psutil.Process(run.pid).children() if is_importing(p)]):
             assert run.poll() is None, run.stderr.read()
@@ -71,37 +88,59 @@ def test_the_cpu_preset_stops_cleanly_and_resumes(servers, checkpoints, tmp_path
         assert f"run again with --output {path}" in run.stderr.read()
     assert run.returncode == 130
     assert not any(process.is_running() for process in started)
+    (only,) = results_file.read(path).rows
+    assert only.measurement.mm_resident["stock_steps"] == 0
+    assert only.measurement.output_tokens == 8 * 64
+    assert only.measurement.image_tokens == 8 * ((112 // 28) ** 2 + 2)
 
-    (only,) = results.read(path).rounds
-    assert only.baseline.mm_resident is None
-    assert only.candidate.mm_resident["active"]
-    assert only.candidate.mm_resident["stock_steps"] == 0
-    for side in (only.baseline, only.candidate):
-        assert side.output_tokens == 64 * 64
-        assert side.image_tokens == 64 * ((112 // 28) ** 2 + 2)
 
-    again = subprocess.run([*command, "--rounds", "1"], env=env, capture_output=True, text=True)
-    assert again.returncode == 0, again.stderr
-    assert "ours / stock" in again.stdout
-    assert results.read(path).rounds == [only]
+def test_side_by_side_on_the_newest_sglang(servers, checkpoints, tmp_path):
+    servers.stop()
+    path, libraries = tmp_path / "r.json", tmp_path / "ffmpeg"
+    libraries.mkdir()
+    Image(300, 200).pixels().save(tmp_path / "photograph.png")
+    command = [*COMMAND, "--model-path", checkpoints(), "--side-by-side", "--output", path]
+    command += ["--preset", "cpu", "cpu:request-rate=80%", f"chat:image-dir={tmp_path}", "video"]
+    command += ["--rounds=1", "--num-prompts=2", "--output-len=24", "--video-frames=4"]
+    command += ["--image-resolution=336x336", "--stock", "broken:cpu --no-such-flag"]
+    env = os.environ | TORCH | NEWEST_ENV | ffmpeg.library_env(libraries)
+    run = subprocess.run(
+        [*command, "--profile-server=ours"], env=env, capture_output=True, text=True
+    )
+    assert run.returncode == 2, run.stderr
+    found = results_file.read(path)
+    (fault,) = found.faults()
+    assert fault.startswith("broken: it did not start")
+    assert "--no-such-flag" in (tmp_path / "r-logs/broken.log").read_text()
+    assert list(tmp_path.glob("r-logs/ours-profile-*/*.trace.json*")), run.stderr
+
+    ours = {each.workload.name: each.rounds[0].candidate for each in found.comparisons()}
+    picture = (336 // 28) ** 2  # and two markers
+    assert {name: each.image_tokens for name, each in ours.items()} == {
+        "cpu": 2 * (picture + 2),
+        "cpu@80%": 2 * (picture + 2),
+        "chat": 2 * sum(range(1, 7)) * (picture + 2),
+        "video": 2 * (2 * picture + 2),
+    }
+    assert ours["cpu"].sglang == NEWEST_VERSION
+    assert "| video" in run.stdout
+
+    again = subprocess.run([*COMMAND, "--show", path], capture_output=True, text=True)
+    assert again.stdout == run.stdout
     assert path.with_suffix(".png").exists()
 
 
-def test_a_control_on_running_servers_of_the_newest_sglang(servers, tmp_path):
+def test_a_control_on_running_servers_resumes(servers, tmp_path, capsys):
     """The stock server is our launcher's, rolled back."""
     server = servers(env=TORCH | NEWEST_ENV | {"SGLANG_MM_RESIDENT": "0"})
     assert "is off (SGLANG_MM_RESIDENT=0): serving stock SGLang" in server.log()
     info, path = server.info(), tmp_path / "r.json"
     assert "mm_resident" not in info and "mm_resident" not in info["internal_states"][0]
-    flags = ["--control", "--preset", "cpu", "--rounds", "1", "--num-prompts", "4"]
-    run = subprocess.run(
-        [*COMMAND, *urls(server), *flags, "--output", path],
-        env=os.environ | TORCH | NEWEST_ENV,
-        capture_output=True,
-        text=True,
-    )
-    assert run.returncode == 0, run.stderr
-    assert "stock again / stock" in run.stdout
-    (only,) = results.read(path).rounds
-    assert (only.candidate.sglang, only.candidate.image_tokens) == (NEWEST_VERSION, 4 * 18)
+    command = [*urls(server), "--control", "--preset=cpu", "--num-prompts=4", "--output", str(path)]
+    assert main([*command, "--rounds=1"]) == 0
+    first = results_file.read(path).rows
+    assert main([*command, "--rounds=2"]) == 0
+    assert "stock again / stock" in capsys.readouterr().out
+    rows = results_file.read(path).rows
+    assert (rows[:2], [row.measurement.image_tokens for row in rows]) == (first, [4 * 18] * 4)
     assert server.process.poll() is None

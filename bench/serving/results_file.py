@@ -1,0 +1,106 @@
+"""The results file. Every later release must open every earlier version."""
+
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from ..errors import BenchError
+from . import version_1
+from .results import Results, Setup
+
+FORMAT = "sglang-mm-resident/serving"
+VERSION = 2
+
+
+def read(path: Path) -> Results:
+    try:
+        document = json.loads(path.read_bytes())
+    except OSError as error:
+        raise BenchError(f"cannot read {path}: {error.strerror}") from error
+    except (ValueError, RecursionError) as error:
+        raise BenchError(f"{path} is damaged, or is not JSON: {error}") from error
+    if not isinstance(document, dict) or document.get("format") != FORMAT:
+        raise BenchError(f"{path} is not a results file of bench.serving")
+    if (version := document.get("version")) not in (1, VERSION):
+        raise BenchError(
+            f"{path} has version {version!r}, and this release reads versions 1 to {VERSION}"
+        )
+    try:
+        results = version_1.migrate(document) if version == 1 else Results.model_validate(document)
+    except ValidationError as error:
+        fault = error.errors()[0]
+        place = ".".join(map(str, fault["loc"]))
+        raise BenchError(f"{path} is damaged at {place}: {fault['msg']}") from error
+    if damage := _damage(results):
+        raise BenchError(f"{path} is damaged: it holds {damage}")
+    return results
+
+
+def _damage(results: Results) -> str | None:
+    keys = {(row.seed, row.workload, row.server) for row in results.rows}
+    if not keys:
+        return "no round"
+    if len(keys) < len(results.rows):
+        return "a round twice"
+    workloads = {each.name for each in results.setup.workloads}
+    servers = {each.name for each in results.setup.servers}
+    for row in results.rows:
+        if row.workload not in workloads or row.server not in servers:
+            return f"a row for {row.workload} on {row.server}, which its setup does not name"
+        if not row.measurement and not row.fault:
+            return "a row with neither a measurement nor a fault"
+    return None
+
+
+def write(path: Path, results: Results) -> None:
+    """Replaces the file in one step, so that an interruption leaves the last complete one."""
+    document = {"format": FORMAT, "version": VERSION, **results.model_dump()}
+    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        with draft.open("w", encoding="utf-8") as file:
+            file.write(json.dumps(document, indent=1) + "\n")
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def resume(path: Path, setup: Setup) -> Results:
+    """What `path` holds, less the rows to measure again. Empty results if there is no file."""
+    if not path.exists():
+        return Results(setup=setup)
+    saved = read(path)
+    require_same(path, _flat(saved.setup), _flat(setup))
+    saved.rows = [row for row in saved.rows if not row.fault]
+    return saved
+
+
+def require_same(path: Path, before: Mapping[str, Any], now: Mapping[str, Any]) -> None:
+    if changes := [
+        f"{name} was {before.get(name)!r}, and is now {now.get(name)!r}"
+        for name in {**before, **now}
+        if before.get(name) != now.get(name)
+    ]:
+        raise BenchError(
+            f"{path} holds another comparison ({'; '.join(changes[:5])}). Choose another --output."
+        )
+
+
+def _flat(setup: Setup) -> dict[str, Any]:
+    fields = setup.model_dump()
+    parts = fields["servers"] + fields["workloads"]
+    names = {kind: [part["name"] for part in fields[kind]] for kind in ("servers", "workloads")}
+    details = {f"{part['name']}'s {key}": value for part in parts for key, value in part.items()}
+    return fields | names | details
+
+
+def next_free(stem: str, suffix: str = "") -> Path:
+    number = 1
+    while (path := Path("results", f"{stem}-{number}{suffix}")).exists():
+        number += 1
+    return path
