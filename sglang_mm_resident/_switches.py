@@ -59,8 +59,9 @@ FUSE_KV = Switch("SGLANG_MM_RESIDENT_FUSE_KV", True, "The KV write in that kerne
 MIXED = Switch("SGLANG_MM_RESIDENT_MIXED", False, "Prefill in small pieces inside decode steps")
 MOE = Switch("SGLANG_MM_RESIDENT_MOE", False, "The SiLU + FP8 kernel for MoE layers")
 MEDIA = Switch("SGLANG_MM_RESIDENT_MEDIA", True, "Each image decoded, uploaded and encoded once")
+TOWER = Switch("SGLANG_MM_RESIDENT_TOWER", True, "The vision tower's fused kernels and graphs")
 
-ALL = (PLUGIN, ROTARY, FUSE_NORM, FUSE_KV, MIXED, MOE, MEDIA)
+ALL = (PLUGIN, ROTARY, FUSE_NORM, FUSE_KV, MIXED, MOE, MEDIA, TOWER)
 
 TUNING = File("SGLANG_MM_RESIDENT_TUNING", "A table of kernel settings tuned for this GPU")
 STORE_MB = Number("SGLANG_MM_RESIDENT_STORE_MB", None, "Device memory for embeddings, in MiB")

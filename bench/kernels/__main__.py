@@ -18,7 +18,7 @@ from sglang_mm_resident.kernels import _backend, _tuning
 
 from .report import Report
 
-SUITES = ("mrope", "moe")
+SUITES = ("mrope", "moe", "tower")
 JSON_VERSION = 1
 
 

@@ -80,6 +80,7 @@ def assert_nothing_left_to_stock(server):
     assert counters["decode_steps"] > 0
     assert counters["stock_steps"] == 0
     assert counters["stock_steps_by_mode"] == {}
+    assert "stock_reasons" not in counters["tower"]
 
 
 def pools(server):

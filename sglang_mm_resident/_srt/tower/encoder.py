@@ -1,0 +1,85 @@
+"""The tower's forward pass: SGLang's layers and weights, joined by our kernels."""
+
+from typing import Any
+
+import torch
+from sglang.srt.layers.attention.vision import VisionAttentionMetadata
+from torch.nn import functional
+
+from sglang_mm_resident._srt.tower.families import family_of
+from sglang_mm_resident._state.grid_tables import Tables
+from sglang_mm_resident.kernels._add_norm.op import add_norm
+from sglang_mm_resident.kernels._vision_rotary.op import vision_rotary
+from sglang_mm_resident.kernels._window_attention.op import window_attention
+
+# SGLang fixes this in all three towers.
+_ROTARY_BASE = 10000.0
+
+
+class Encoder:
+    """Queues the same work for all tables of one size, and never reads the device."""
+
+    def __init__(self, tower: Any) -> None:
+        self.tower, self.family = tower, family_of(tower)
+        self.geometry = self.family.geometry
+        attention = tower.blocks[0].attn
+        self.heads = attention.num_attention_heads_per_partition
+        self.head_size = attention.head_size
+        self.patch_width = tower.patch_embed.proj.weight[0].numel()
+        steps = torch.arange(0, self.head_size, 4, dtype=torch.float64, device="cpu")
+        self._frequencies = (_ROTARY_BASE ** -(steps / self.head_size)).float().to(tower.device)
+        self._learned_rows = torch.arange(self.geometry.learned_side**2, device=tower.device)
+
+    def __call__(self, patches: torch.Tensor, tables: Tables) -> list[torch.Tensor]:
+        """Takes patches in the tables' order. Returns the embeddings, then any deepstack levels."""
+        tower, family = self.tower, self.family
+        angles = (tables.places[:, :, None] * self._frequencies).flatten(1)
+        cos_sin = torch.stack((angles.cos(), angles.sin()), dim=1)
+        bounds = tables.frame_bounds
+        frames = VisionAttentionMetadata(bounds, bounds.diff(), tables.longest_frame)
+
+        # Each update waits to be added by the norm that follows it.
+        x, update = tower.patch_embed(patches), self._learned_positions(tables)
+        levels = []
+        for index, block in enumerate(tower.blocks):
+            qkv = block.attn.qkv_proj(_add_and_norm(x, update, block.norm1))[0]
+            qkv = qkv.view(-1, 3, self.heads, self.head_size)
+            if index in family.windowed:
+                longest = self.geometry.window_rows
+                mixed = window_attention(qkv, cos_sin, tables.window_bounds, longest)
+            else:
+                vision_rotary(qkv, cos_sin)
+                mixed = _attend_within_frames(block.attn, qkv, frames)
+            update = block.attn.proj(mixed.flatten(1))[0]
+            update = family.mlp(block.mlp, _add_and_norm(x, update, block.norm2))
+            if index in family.deepstack:
+                x, update = x.add_(update), None
+                levels.append(family.deepstack[index](x[:, None]))
+        if update is not None:
+            x += update
+        return [tower.merger(x[:, None]), *levels]
+
+    def _learned_positions(self, tables: Tables) -> torch.Tensor | None:
+        """Interpolated at each call, which costs microseconds and cannot outlive the weights."""
+        if not self.geometry.learned_side:
+            return None
+        learned = self.tower.pos_embed(self._learned_rows)  # whole, even if ranks share it
+        shares = tables.shares.view(torch.float32).to(learned.dtype)
+        return functional.embedding_bag(
+            tables.corners, learned, mode="sum", per_sample_weights=shares
+        )
+
+
+def _add_and_norm(x: torch.Tensor, update: torch.Tensor | None, norm: Any) -> torch.Tensor:
+    if isinstance(norm, torch.nn.LayerNorm):
+        return add_norm(x, update, norm.weight, norm.bias, norm.eps)
+    return add_norm(x, update, norm.weight, None, norm.variance_epsilon)
+
+
+def _attend_within_frames(
+    attention: Any, qkv: torch.Tensor, frames: VisionAttentionMetadata
+) -> torch.Tensor:
+    q, k, v = (x if attention.pass_strided_qkv else x.contiguous() for x in qkv.unbind(1))
+    return attention.qkv_backend.forward(
+        q=q, k=k, v=v, bsz=1, seq_len=len(q), cu_seqlens=frames.cu_seqlens, forward_metadata=frames
+    )

@@ -1,0 +1,61 @@
+"""When a tower is left to stock, and when it runs without graphs. Each rule gives its reason."""
+
+from typing import Any
+
+import torch
+from sglang.srt.environ import envs
+from sglang.srt.layers.layernorm import RMSNorm
+from sglang.srt.layers.linear import LinearBase
+from sglang.srt.model_executor.cuda_graph_config import cuda_graph_fully_disabled
+from sglang.srt.runtime_context import get_exec
+
+from sglang_mm_resident._srt.tower.families import TOWERS, family_of, is_plain
+from sglang_mm_resident._switches import TOWER
+from sglang_mm_resident.kernels._window_attention.op import LONGEST_WINDOW
+
+# These take the frames' bounds and nothing else that the tower must prepare.
+_BACKENDS = ("fa3", "fa4", "triton_attn", "sdpa")
+
+
+def why_not_on_this_server() -> str | None:
+    exact = get_exec().deterministic
+    if not TOWER.on:
+        return f"{TOWER.variable}=0"
+    if envs.SGLANG_VIT_ENABLE_CUDA_GRAPH.get():
+        return "SGLANG_VIT_ENABLE_CUDA_GRAPH asks for SGLang's own graphs"
+    if exact.enable_deterministic_inference or exact.rl_on_policy_target:
+        return "deterministic inference needs SGLang's own kernels"
+    return None
+
+
+def why_not(tower: Any) -> str | None:
+    block = tower.blocks[0]
+    if all(type(tower).forward is not known.forward for known in TOWERS):
+        return f"{type(tower).__name__} has a forward pass of its own"
+    if tower.device.type not in ("cuda", "cpu"):
+        return f"the tower is on {tower.device.type}"
+    if block.attn.qkv_backend_name not in _BACKENDS:
+        return f"the {block.attn.qkv_backend_name} attention backend is not one of {_BACKENDS}"
+    if type(block.norm1) not in (torch.nn.LayerNorm, RMSNorm):
+        return f"its norm is a {type(block.norm1).__qualname__} that we do not know"
+    if block.attn.head_size % 4:
+        return f"a head of {block.attn.head_size} does not split between two axes"
+    if family_of(tower).geometry.window_rows > LONGEST_WINDOW:
+        return f"its windows have more than {LONGEST_WINDOW} patches"
+    return None
+
+
+def why_no_graphs(tower: Any) -> str | None:
+    attention = tower.blocks[0].attn
+    if tower.device.type != "cuda":
+        return "there is no GPU"
+    if cuda_graph_fully_disabled():
+        return "the server's CUDA graphs are disabled"
+    if attention.qkv_backend_name != "fa3":
+        return "they need the fa3 attention backend"
+    layers = [module for module in tower.modules() if isinstance(module, LinearBase)]
+    if not all(map(is_plain, layers)) or any(hasattr(m, "base_layer") for m in tower.modules()):
+        return "the tower is quantised or has LoRA layers"
+    if any(layer.weight.numel() < layer.input_size * layer.output_size for layer in layers):
+        return "ranks share the tower"
+    return None

@@ -1,0 +1,1 @@
+"""A residual add and the LayerNorm or RMSNorm that follows it."""

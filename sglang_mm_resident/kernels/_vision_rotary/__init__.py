@@ -1,0 +1,1 @@
+"""The vision towers' rotary embedding, in place on a packed qkv."""

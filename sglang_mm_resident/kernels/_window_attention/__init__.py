@@ -1,0 +1,1 @@
+"""The rotary embedding and attention within short windows, from a packed qkv."""

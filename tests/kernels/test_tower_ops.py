@@ -1,0 +1,134 @@
+"""The vision tower's kernels and their twins, against float64 formulas."""
+
+import itertools
+
+import pytest
+import torch
+
+from bench.kernels import aot
+from sglang_mm_resident.kernels._add_norm.op import add_norm
+from sglang_mm_resident.kernels._add_norm.twin import add_norm_twin
+from sglang_mm_resident.kernels._vision_rotary.op import vision_rotary
+from sglang_mm_resident.kernels._vision_rotary.twin import vision_rotary_twin
+from sglang_mm_resident.kernels._window_attention.op import window_attention
+from sglang_mm_resident.kernels._window_attention.twin import window_attention_twin
+from tests.kernels.guards import Guards, fenced
+
+dtypes = pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def packed(rows, heads, head_size, dtype):
+    angles = 9 * torch.randn(rows, head_size // 2)
+    qkv = torch.randn(rows, 3, heads, head_size).to(dtype)
+    return qkv, torch.stack((angles.cos(), angles.sin()), dim=1)
+
+
+def rotated(qkv, cos_sin):
+    turn = torch.complex(*cos_sin.double().unbind(1))[:, None, None]
+    turned = torch.complex(*qkv[:, :2].double().chunk(2, dim=-1)) * turn
+    return torch.cat((torch.cat((turned.real, turned.imag), dim=-1), qkv[:, 2:].double()), dim=1)
+
+
+def assert_rounded_once(got, right):
+    half_step = torch.finfo(got.dtype).eps / 2
+    torch.testing.assert_close(got.cpu().double(), right, rtol=half_step, atol=3e-6)
+
+
+@dtypes
+@pytest.mark.parametrize("op", [vision_rotary, vision_rotary_twin])
+@pytest.mark.parametrize("shape", [(7, 16, 72), (7, 16, 80), (1, 1, 32), (45, 3, 20)], ids=str)
+def test_rotary_turns_q_and_k_and_leaves_v(op, shape, dtype, device):
+    qkv, cos_sin = packed(*shape, dtype)
+    guards = Guards(device)
+    got = guards(qkv)
+    op(got, fenced(cos_sin, device))
+    guards.check()
+    assert_rounded_once(got, rotated(qkv, cos_sin))
+    assert torch.equal(got[:, 2].cpu(), qkv[:, 2])
+
+
+@dtypes
+@pytest.mark.parametrize("op", [add_norm, add_norm_twin])
+@pytest.mark.parametrize("shape", [(3, 1280), (3, 1152), (37, 64), (1, 50)], ids=str)
+@pytest.mark.parametrize(("adds", "centres"), list(itertools.product((True, False), repeat=2)))
+def test_add_norm_follows_the_formula(op, shape, adds, centres, dtype, device):
+    residual, update = (torch.randn(2, *shape) + 2).to(dtype)
+    weight, bias = torch.randn(2, shape[1]).to(dtype)
+    guards = Guards(device)
+    summed = guards(residual)
+    given = (update if adds else None, weight, bias if centres else None)
+    got = op(summed, *(x if x is None else fenced(x, device) for x in given), 0.25)
+    guards.check()
+    x = residual.double() + adds * update.double()
+    assert_rounded_once(summed, x)
+    x -= centres * x.mean(1, keepdim=True)
+    assert_rounded_once(got, x / (x.square().mean(1, True) + 0.25).sqrt() * weight + centres * bias)
+
+
+@dtypes
+@pytest.mark.parametrize("head_size", [80, 72, 32, 20, 120])
+def test_window_attention_follows_the_formula(head_size, dtype, device):
+    bounds = torch.tensor([0, 64, 68, 68, 100, 149, 149], dtype=torch.int32)
+    qkv, cos_sin = packed(149, 2, head_size, dtype)
+    q, k, v = rotated(qkv, cos_sin).permute(1, 2, 0, 3)
+    window = torch.bucketize(torch.arange(149), bounds, right=True)
+    scores = (q @ k.mT / head_size**0.5).masked_fill(window[:, None] != window, -torch.inf)
+    right = (scores.softmax(-1) @ v).transpose(0, 1)
+    inputs = [fenced(x, device) for x in (qkv, cos_sin, bounds)]
+    step = torch.finfo(dtype).eps
+    for got in (window_attention(*inputs, 64), window_attention_twin(*inputs)):
+        # q, k, the softmax's weights and the result are each rounded once.
+        torch.testing.assert_close(got.cpu().double(), right, rtol=step, atol=2 * step + 2e-6)
+    assert torch.equal(inputs[0].cpu(), qkv)
+
+
+def test_a_nan_stays_in_its_window(device):
+    qkv, cos_sin = (x.to(device) for x in packed(12, 1, 80, torch.float32))
+    qkv[4:8] = torch.nan
+    bounds = torch.arange(0, 13, 4, dtype=torch.int32, device=device)
+    spoilt = window_attention(qkv, cos_sin, bounds, 64).isnan().flatten(1).any(1)
+    assert spoilt.tolist() == [False] * 4 + [True] * 4 + [False] * 4
+
+
+def test_arguments_that_do_not_fit_are_refused_by_name():
+    qkv, cos_sin = packed(4, 2, 80, torch.float32)
+    bounds, x = torch.tensor([0, 4], dtype=torch.int32), torch.ones(4, 8)
+    for name, call in (
+        ("qkv", lambda: vision_rotary(qkv[:, :, :1], cos_sin)),
+        ("cos_sin", lambda: vision_rotary(qkv, cos_sin[:3])),
+        ("cos_sin", lambda: window_attention(qkv, cos_sin.half(), bounds, 64)),
+        ("bounds", lambda: window_attention(qkv, cos_sin, bounds.long(), 64)),
+        ("longest", lambda: window_attention(qkv, cos_sin, bounds, 256)),
+        ("update", lambda: add_norm(x, x[:3], x[0], None, 0.1)),
+        ("bias", lambda: add_norm(x, None, x[0], x[0, :4], 0.1)),
+    ):
+        with pytest.raises(ValueError, match=f"^{name} must"):
+            call()
+
+
+def _variants_and_ptx():
+    def launches(rows):
+        qkv, cos_sin = packed(rows, 16, 80, torch.bfloat16)
+        x, bounds = qkv[:, 0].flatten(1).contiguous(), torch.zeros(rows + 1, dtype=torch.int32)
+        return aot.capture(
+            lambda: (
+                vision_rotary(qkv, cos_sin),
+                add_norm(x, x, x[0], None, 1e-6),
+                window_attention(qkv, cos_sin, bounds, 64),
+            )
+        )
+
+    variants = {tuple(each.variant("sm_90") for each in launches(rows)) for rows in (1, 5, 32)}
+    return variants, [each.compile("sm_90").asm["ptx"] for each in launches(5)]
+
+
+def test_one_compiled_kernel_serves_every_size_with_wide_loads():
+    variants, listings = aot.without_interpreter(_variants_and_ptx)
+    assert len(variants) == 1
+    assert len(listings) == 3
+    assert all("ld.global.v4" in ptx and "ld.global.b16" not in ptx for ptx in listings)

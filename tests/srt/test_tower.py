@@ -1,0 +1,240 @@
+"""Our vision tower on SGLang's modules, judged by Transformers' in fp32."""
+
+import contextlib
+import inspect
+import types
+from collections import defaultdict
+
+import pytest
+import torch
+from sglang.srt.plugins.hook_registry import HookRegistry
+from sglang.srt.runtime_context import get_context
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from bench.kernels import tower_models
+from sglang_mm_resident import _switches
+from sglang_mm_resident._errors import LaunchError
+from sglang_mm_resident._srt import seams, status
+from sglang_mm_resident._srt.tower import check, encoder, graphs, hooks, rules
+from sglang_mm_resident._srt.tower.families import TOWERS
+from sglang_mm_resident._state import grid_tables
+from sglang_mm_resident._state.frame_layout import Geometry
+from sglang_mm_resident.kernels import _backend
+
+GPU = torch.cuda.is_available()
+DEVICE = torch.device("cuda" if GPU else "cpu")
+# Flash attention has no fp32.
+DTYPE, ERROR = (torch.float16, 3e-3) if GPU else (torch.float32, 3e-6)
+BATCHES = [
+    [[1, 16, 16]],  # whole windows, and no padding
+    [[1, 10, 22], [3, 4, 6], [1, 2, 2]],  # edge windows and a clip
+    [[1, 22, 10]],
+    [[1, 2, 2]],
+    [[40, 2, 4]],  # too many frames for a graph
+    [[1, 2, 160]],  # too many windows
+    [[1, 20, 26]],  # too many rows
+]
+families = pytest.mark.parametrize("family", tower_models.FAMILIES)
+
+
+class Rerun:
+    """Stands in for CUDA graphs on the CPU: a replay repeats the work on the same buffers."""
+
+    def __init__(self, device):
+        self.run, self.record = lambda work: work(), lambda work: work
+
+
+@pytest.fixture(autouse=True)
+def worker(monkeypatch):
+    monkeypatch.delenv(_switches.TOWER.variable, raising=False)
+    monkeypatch.setattr(status, "counts", defaultdict(int))
+    monkeypatch.setattr(status, "facts", {})
+    monkeypatch.setattr(hooks, "_prepared", {})
+    monkeypatch.setattr(HookRegistry, "_hooks", defaultdict(list))
+    monkeypatch.setattr(HookRegistry, "_patched", set())
+    for kind in TOWERS:
+        monkeypatch.setattr(kind, "forward", inspect.unwrap(kind.forward))
+    monkeypatch.setattr(graphs, "SIZES", (32, 64, 96))
+    if not GPU:
+        monkeypatch.setattr(_backend, "INTERPRETING", False)  # the twins are far quicker
+        monkeypatch.setattr(graphs, "Recorder", Rerun)
+        monkeypatch.setattr(rules, "why_no_graphs", lambda _: None)
+    with tower_models.one_rank(DEVICE):
+        yield
+
+
+def build(family, dtype=DTYPE):
+    source = tower_models.reference(family, DEVICE, small=True)
+    return source, tower_models.stock(family, source, dtype)
+
+
+def serve(tower):
+    seams.install(hooks.seams())
+    stage = types.SimpleNamespace(is_first_rank=True)
+    hooks.prepare(types.SimpleNamespace(model=tower, is_draft_worker=False, pp_group=stage))
+
+
+def report():
+    return status.snapshot(0)["tower"]
+
+
+def error(source, tower, grids):
+    grid = torch.tensor(grids)
+    patches = tower_models.patches_for(source, grid)
+    return tower_models.error(tower(patches, grid), tower_models.truth(source, patches, grid))
+
+
+@families
+def test_embeddings_are_those_of_transformers(family):
+    source, tower = build(family)
+    serve(tower)
+    for grids in BATCHES:
+        assert error(source, tower, grids) < ERROR, grids
+    assert report()["enabled"]
+    assert report()["calls"] == len(BATCHES)
+    assert report()["graph_replays"] == (4 if family == "qwen2.5-vl" else 5)
+
+
+@pytest.mark.parametrize("family", ["qwen2.5-vl", "qwen3-vl"])
+def test_the_kernels_give_the_same(family, monkeypatch):
+    source, tower = build(family)
+    serve(tower)
+    monkeypatch.setattr(_backend, "INTERPRETING", not GPU)
+    assert error(source, tower, [[1, 10, 4], [2, 2, 4]]) < ERROR
+
+
+@families
+def test_in_bf16_it_is_as_close_to_fp32_as_stock_is(family):
+    source, tower = build(family, torch.bfloat16)
+    stock = error(source, tower, [[1, 20, 26]])
+    serve(tower)
+    assert error(source, tower, [[1, 20, 26]]) <= stock
+
+
+@families
+def test_a_result_outlives_later_calls_and_a_nan_spoils_none(family):
+    source, tower = build(family)
+    serve(tower)
+    grid = torch.tensor([[1, 10, 12]])
+    patches = tower_models.patches_for(source, grid)
+    first = tower(patches, grid)
+    kept = first.clone()
+    assert tower(patches * torch.nan, grid).isnan().all()
+    assert torch.equal(first, kept)
+    assert first.untyped_storage().nbytes() == first.nbytes
+    assert error(source, tower, [[1, 4, 6]]) < ERROR
+
+
+@families
+@pytest.mark.parametrize("in_place", [True, False])
+def test_new_weights_take_effect_with_no_flush(family, in_place):
+    source, tower = build(family)
+    serve(tower)
+    error(source, tower, BATCHES[1])
+    for weight in source.parameters():
+        weight.data = weight.data.flip(0)
+    fresh = tower_models.stock(family, source, DTYPE)
+    tower.load_state_dict(fresh.state_dict(), assign=not in_place)
+    assert error(source, tower, BATCHES[1]) < ERROR
+
+
+class NoReads(TorchDispatchMode):
+    """What would wait for a GPU, as far as the CPU can tell."""
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        waits = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+        assert not waits.intersection(op.tags), op
+        return op(*args, **kwargs or {})
+
+
+@contextlib.contextmanager
+def no_waiting():
+    if GPU:
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        with contextlib.nullcontext() if GPU else NoReads():
+            yield
+    finally:
+        if GPU:
+            torch.cuda.set_sync_debug_mode("default")
+
+
+@families
+def test_nothing_waits_for_the_device_even_on_a_new_grid(family, monkeypatch):
+    source, tower = build(family)
+    serve(tower)
+    if not GPU:  # its attention reads the bounds, unlike a GPU's
+        monkeypatch.setattr(encoder, "_attend_within_frames", lambda _, qkv, __: qkv[:, 2])
+    for grid in map(torch.tensor, BATCHES):
+        patches = tower_models.patches_for(source, grid)
+        with no_waiting():
+            tower(patches, grid)
+    with pytest.raises((RuntimeError, AssertionError)), no_waiting():
+        patches.max().item()
+
+
+@pytest.mark.parametrize(
+    ("grids", "rows", "fault"),
+    [([[1, 4, 4]], 12, "need patches"), ([[1, 3, 4]], 12, "divides"), ([[0, 4, 4]], 0, "positive")],
+)
+def test_a_grid_that_does_not_fit_is_refused(grids, rows, fault):
+    _, tower = build("qwen2.5-vl")
+    serve(tower)
+    with pytest.raises(ValueError, match=fault):
+        tower(torch.zeros(rows, 1176), torch.tensor(grids))
+
+
+def test_tables_are_reused_within_their_bound(monkeypatch):
+    monkeypatch.setattr(grid_tables, "CACHE_BYTES", 4000)
+    cache = grid_tables.TableCache(Geometry(2, 4), DEVICE)
+    favourite, other = cache.get(((4, 4),)), cache.get(((2, 2),))
+    for width in (*range(4, 40, 2), 400):
+        cache.get(((2, width),))
+        assert cache.get(((4, 4),)) is favourite
+        assert 0 < cache.bytes <= 4000
+    assert cache.get(((2, 2),)) is not other
+
+
+def test_switched_off_stock_runs_and_still_keeps_frames_apart(monkeypatch):
+    monkeypatch.setenv(_switches.TOWER.variable, "0")
+    source, tower = build("qwen2.5-vl")
+    serve(tower)
+    assert error(source, tower, [[3, 4, 6]]) < 2 * ERROR
+    assert report() == {"enabled": False, "reason": "SGLANG_MM_RESIDENT_TOWER=0", "calls": 0}
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        (lambda tower: setattr(tower, "window_size", 224), "windows"),
+        (lambda tower: setattr(tower.blocks[0].attn, "qkv_backend_name", "aiter"), "aiter"),
+        (lambda _: get_context().override("test", rl_on_policy_target="fsdp"), "deterministic"),
+    ],
+)
+def test_what_we_cannot_run_is_left_to_stock_with_a_reason(change, reason):
+    source, tower = build("qwen2.5-vl")
+    change(tower)
+    serve(tower)
+    assert error(source, tower, [[1, 4, 6]]) < 2 * ERROR
+    assert reason in report()["reason"]
+    assert (report()["calls"], report()["stock_reasons"]) == (0, {"unprepared": 1})
+
+
+@pytest.mark.parametrize(
+    ("name", "wrong"),
+    [
+        ("vision_rotary", lambda op: lambda qkv, table: op(qkv, table.flip(1))),
+        ("add_norm", lambda op: lambda *tensors: op(*tensors[:-1], 0.0)),
+        ("window_attention", lambda op: lambda qkv, table, *rest: op(qkv, table.flip(1), *rest)),
+    ],
+)
+def test_a_wrong_kernel_stops_the_launch(name, wrong, monkeypatch):
+    monkeypatch.setattr(check, name, wrong(getattr(check, name)))
+    with pytest.raises(LaunchError, match=r"disagrees.*SGLANG_MM_RESIDENT_TOWER=0"):
+        serve(build("qwen2.5-vl")[1])
+
+
+def test_a_graph_that_replays_nothing_stops_the_launch(monkeypatch):
+    monkeypatch.setattr(graphs.Graphs, "_encode", lambda *args: [x.zero_() for x in args[-1]])
+    with pytest.raises(LaunchError, match="graph"):
+        serve(build("qwen3-vl")[1])
