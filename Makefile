@@ -38,7 +38,7 @@ $(BIN)/uv:
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet uv
 
-.venv/.installed: pyproject.toml | $(BIN)/uv
+.venv/.installed: pyproject.toml setup.py | $(BIN)/uv
 	$(INSTALL) --editable ".[dev]" sglang==0.5.23
 	touch $@
 

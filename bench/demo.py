@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from .harness import checkpoint
-from .harness.judge import FP32_TOLERANCE, Judge, generated
+from .harness.judge import Judge, generated
 from .harness.prompts import Image, Prompt
 from .harness.server import Server, ServerError, serve
 from .harness.signals import unwind_on_signals
@@ -20,8 +20,6 @@ CHATS = {
     "one image": Prompt(Image(224, 224), "Describe this image."),
     "two images": Prompt(Image(112, 168, 1), Image(196, 112, 2), "What differs?"),
 }
-# GPU attention kernels have no fp32. A wrong position moves a log-prob several times further.
-_HALF_PRECISION_TOLERANCE = 0.25
 
 
 def chat(server: Server, prompt: Prompt) -> dict[str, Any]:
@@ -34,23 +32,22 @@ def chat(server: Server, prompt: Prompt) -> dict[str, Any]:
     return response.json()["choices"][0]
 
 
-def run(model: str | Path) -> bool:
+def run(model: str | Path, half_precision: str) -> bool:
     on_gpu = torch.accelerator.is_available()
-    flags = ["--max-total-tokens", "8192"] if on_gpu else ["--device", "cpu"]
+    dtype = half_precision if on_gpu else "float32"  # GPU attention kernels have no fp32
+    flags = ["--max-total-tokens", "8192", "--dtype", dtype] if on_gpu else ["--device", "cpu"]
     print(f"Starting the server on {'the GPU' if on_gpu else 'CPU'}...", flush=True)
     with serve(model, flags, progress=True) as server:
         replies = {name: chat(server, prompt) for name, prompt in CHATS.items()}
         counters = server.counters()
     print("Server stopped. Comparing with Transformers in fp32...", flush=True)
 
-    judge, all_right = Judge(model), True
-    tolerance = _HALF_PRECISION_TOLERANCE if on_gpu else FP32_TOLERANCE
+    judge, all_right = Judge(model, dtype), True
     for name, reply in replies.items():
         found = judge.verdict([judge.encode(CHATS[name], chat=True)], *generated(reply))
-        right = found.logprob_error <= tolerance and (found.same_tokens or on_gpu)
-        all_right &= right
+        all_right &= found.right
         print(
-            f"  {name:<10}  {'ok' if right else 'WRONG'}: "
+            f"  {name:<10}  {'ok' if found.right else 'WRONG'}: "
             f"{'same' if found.same_tokens else 'different'} tokens, log-probs within "
             f"{found.logprob_error:.1e}  {reply['message']['content']!a}"
         )
@@ -65,8 +62,12 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as directory:
         if not model:
             print("Building a tiny Qwen2.5-VL. Its weights are random, so it speaks noise.")
-        try:
-            passed = run(model or checkpoint.build(Path(directory)))
+        try:  # A real model can overflow float16, in which the tiny one is judged more tightly.
+            passed = (
+                run(model, "bfloat16")
+                if model
+                else run(checkpoint.build(Path(directory)), "float16")
+            )
         except ServerError as error:
             sys.exit(str(error))
     print("Passed: the server agrees with Transformers." if passed else "FAILED")

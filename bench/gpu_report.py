@@ -27,7 +27,7 @@ from .serving.specs import positive
 
 ROOT = Path(__file__).parents[1]
 PARTS = ("tests", "kernels", "host-cost", "serving", "accuracy")
-_OPT_IN = (_switches.FUSE_KV.variable, _switches.MOE.variable)
+_OPT_IN = (_switches.MIXED.variable, _switches.MOE.variable)
 _VARIANTS = {"ours": dict.fromkeys(_OPT_IN, "0"), "ours-opt-in": dict.fromkeys(_OPT_IN, "1")}
 
 
@@ -73,11 +73,12 @@ def plan(args: argparse.Namespace, device: str) -> Iterator[Step]:
     if "tests" in args.only:
         pytest = partial(python, "-m", "pytest", "-q", "--tb=short", "-ra", "--disable-warnings")
         tests = Path(os.path.relpath(ROOT / "tests"))
-        where = "on the GPU" if device == "cuda" else "in Triton's interpreter, on the CPU"
+        where = "on the GPU" if device == "cuda" else "on the CPU"
         yield Step(f"Kernel tests, {where}", partial(pytest, tests / "kernels", "-m", "not gpu"))
+        yield Step(f"SGLang's layers, {where}", partial(pytest, tests / "srt", "-m", "not gpu"))
+        yield Step(f"SGLang's scheduler, {where}", partial(pytest, tests / "scheduler"))
         if device == "cuda":
             yield Step("Tests that need a GPU", partial(pytest, tests, "-m", "gpu"))
-            yield Step("SGLang's scheduler, on the GPU", partial(pytest, tests / "scheduler"))
     if "kernels" in args.only:
         yield Step("Kernels against their peers", partial(python, "-m", "bench.kernels"))
     if "host-cost" in args.only:
@@ -177,7 +178,11 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--only", nargs="+", choices=PARTS, default=PARTS, help="(default: all)")
     add("--output", type=Path, metavar="DIR", help="a new folder (default: results/gpu-report-N)")
     add = parser.add_argument_group("throughput, as in bench.serving").add_argument
-    add("--preset", choices=PRESETS, help=f"(default: {DEFAULT}, or cpu where there is no GPU)")
+    add(
+        "--preset",
+        choices=[name for name in PRESETS if name != "replay"],
+        help=f"(default: {DEFAULT}, or cpu where there is no GPU)",
+    )
     add("--rounds", type=positive, metavar="N")
     add("--num-prompts", type=positive, metavar="N")
     add("--sharegpt-path", type=Path, metavar="FILE", help="a local ShareGPT file")

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+from .. import command
 from ..errors import BenchError, note
 
 _TASKS = {
@@ -32,7 +33,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        prog="python -m bench.accuracy",
+        prog=command("accuracy"),
         description="Score an OpenAI-style server on a benchmark, or compare two runs.",
     )
     commands = parser.add_subparsers(dest="command", required=True)

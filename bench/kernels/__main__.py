@@ -16,6 +16,7 @@ import torch
 
 from sglang_mm_resident.kernels import _backend, _tuning
 
+from .. import command
 from .report import Report
 
 SUITES = ("mrope", "moe", "tower")
@@ -52,7 +53,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _parser() -> argparse.ArgumentParser:
     summary = __doc__.splitlines()[0]
-    parser = argparse.ArgumentParser(prog="python -m bench.kernels", description=summary)
+    parser = argparse.ArgumentParser(prog=command("kernels"), description=summary)
     parser.add_argument("--suite", action="append", choices=SUITES, help="default: all")
     parser.add_argument("--json", action="store_true", help="print the rows as JSON")
     parser.add_argument("--check", action="store_true", help="exit with 1 if a target is missed")

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
+from .. import command
 from ..errors import BenchError, note
 from . import specs
 from .presets import DEFAULT, PRESETS
@@ -84,7 +85,7 @@ def check_server_flags(parser: argparse.ArgumentParser, flags: Sequence[str]) ->
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        prog="python -m bench.serving",
+        prog=command("serving"),
         description="Compare our server's throughput and latency with stock SGLang's.",
         epilog="Any other flag goes to every server, as it would to SGLang's launcher.",
         allow_abbrev=False,

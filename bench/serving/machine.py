@@ -12,8 +12,9 @@ from pathlib import Path
 import psutil
 
 from ..errors import BenchError, tail
+from . import accelerator
 
-NO_GPU = "none"
+NO_GPU = accelerator.NO_GPU
 _PACKAGES = ("sglang-mm-resident", "sglang", "torch", "torch-npu", "triton", "transformers")
 
 
@@ -41,32 +42,10 @@ def _cpu_name() -> str:
 def _accelerator() -> dict[str, str]:
     """Asks in a child process: a device context held here would take memory from the servers."""
     child = subprocess.run(
-        [sys.executable, "-m", __name__],
-        cwd=Path(__file__).parents[__name__.count(".")],
+        [sys.executable, "-c", Path(accelerator.__file__).read_text()],
         capture_output=True,
         text=True,
     )
     if child.returncode:
         raise BenchError(f"torch cannot list this machine's devices:\n{tail(child.stderr)}")
     return json.loads(child.stdout.splitlines()[-1])
-
-
-def _ask_torch() -> dict[str, str]:
-    import torch
-
-    device = torch.accelerator.current_accelerator(check_available=True)
-    if device is None or device.type == "mps":
-        return {"gpu": NO_GPU, "device": "cpu"}
-    module = torch.get_device_module(device)
-    names = [module.get_device_name(index) for index in range(module.device_count())]
-    gpus = ", ".join(f"{names.count(name)} x {name}" for name in dict.fromkeys(names))
-    facts = {"gpu": gpus, "device": device.type}
-    if runtime := torch.version.hip or torch.version.cuda:
-        facts["hip" if torch.version.hip else "cuda"] = runtime
-    with contextlib.suppress(OSError):
-        facts["driver"] = Path("/sys/module/nvidia/version").read_text().strip()
-    return facts
-
-
-if __name__ == "__main__":
-    print(json.dumps(_ask_torch()))

@@ -133,8 +133,9 @@ class Traffic:
     def _replay(self, workload: Workload, _: tuple[int, int]) -> list[Conversation]:
         conversations = []
         for entry in self.replayed[: workload.prompts]:
-            body = entry | {"stream": True, "stream_options": {"include_usage": True}}
+            body: dict[str, Any] = {**entry, "stream": True}
+            body["stream_options"] = {"include_usage": True}
             lengths = [body.pop(name) for name in replay.LENGTH_FIELDS if name in body]
-            length = (*lengths, workload.output_tokens)[0]
+            length = lengths[0] if lengths else workload.output_tokens or 0
             conversations.append([Request(body.pop("messages"), length, body=body)])
         return conversations

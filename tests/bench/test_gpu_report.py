@@ -62,7 +62,7 @@ def test_an_interruption_keeps_finished_steps_and_lets_the_child_clean_up(tmp_pa
     assert cleaned.exists()
 
 
-def test_the_plan_compares_with_and_without_the_opt_in_kernels(tmp_path, monkeypatch):
+def test_the_plan_compares_with_and_without_the_opt_in_features(tmp_path, monkeypatch):
     calls = []
     monkeypatch.setattr(
         gpu_report, "python", lambda *words, env={}, **_: calls.append(([*map(str, words)], env))
@@ -75,16 +75,20 @@ def test_the_plan_compares_with_and_without_the_opt_in_kernels(tmp_path, monkeyp
         if step.title not in start_servers:
             step.action()
 
-    modules = ["pytest", "pytest", "pytest", "bench.kernels", "bench.host_cost"]
-    assert [words[1] for words, _ in calls[:5]] == modules
-    assert calls[1][0][-3:] == ["tests", "-m", "gpu"]
-    assert calls[2][0][-1] == "tests/scheduler"
-    for (words, env), value in zip(calls[5:7], "01", strict=True):
+    modules = [*["pytest"] * 4, "bench.kernels", "bench.host_cost"]
+    assert [words[1] for words, _ in calls[:6]] == modules
+    assert [words[6:] for words, _ in calls[:4]] == [
+        ["tests/kernels", "-m", "not gpu"],
+        ["tests/srt", "-m", "not gpu"],
+        ["tests/scheduler"],
+        ["tests", "-m", "gpu"],
+    ]
+    for (words, env), value in zip(calls[6:8], "01", strict=True):
         serving = serving_cli.parse(words[2:])
         assert (serving.preset, serving.rounds) == ([("sharegpt", {})], 3)
         assert serving.server_flags == ["--tp", "2"]
-        assert env == {"SGLANG_MM_RESIDENT_FUSE_KV": value, "SGLANG_MM_RESIDENT_MOE": value}
-    compared = [accuracy_cli._parser().parse_args(words[2:]) for words, _ in calls[7:]]
+        assert env == {"SGLANG_MM_RESIDENT_MIXED": value, "SGLANG_MM_RESIDENT_MOE": value}
+    compared = [accuracy_cli._parser().parse_args(words[2:]) for words, _ in calls[8:]]
     assert [(each.a.name, each.b.name) for each in compared] == [
         ("gsm8k-stock.jsonl", "gsm8k-ours.jsonl"),
         ("gsm8k-stock.jsonl", "gsm8k-ours-opt-in.jsonl"),

@@ -1,4 +1,4 @@
-"""The demo and the soak test, as a user runs them."""
+"""The soak test, as a user runs it. test_install.py runs the demo."""
 
 import os
 import subprocess
@@ -14,11 +14,6 @@ def run(servers, *command):
     )
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
-
-
-def test_demo(servers):
-    output = run(servers, "bench.demo")
-    assert output.count("ok: ") == 3 and '"stock_steps": 0' in output
 
 
 def test_short_soak(servers):

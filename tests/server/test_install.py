@@ -1,5 +1,7 @@
-"""Installed away from the checkout, the package serves."""
+"""Installed away from the checkout, the package serves and its tools run."""
 
+import os
+import shutil
 import subprocess
 import sys
 import sysconfig
@@ -8,8 +10,11 @@ from pathlib import Path
 
 import pytest
 
+from sglang_mm_resident import __version__
 from tests.server import client
-from tests.server.launching import TRITON
+from tests.server.launching import TORCH, TRITON
+
+RESULTS = Path(__file__).parents[1] / "bench"
 
 
 def uv(*args):
@@ -26,6 +31,7 @@ def python(tmp_path, monkeypatch):
     (site,) = home.glob("lib/*/site-packages")
     (site / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
     monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("PYTHONPATH", raising=False)
     return home / "bin" / "python"
 
 
@@ -35,14 +41,45 @@ def install(package, python):
     assert Path(subprocess.check_output(locate, text=True)).is_relative_to(python.parents[1])
 
 
+def tool(python, *words, module=False):
+    command = (
+        [python, "-m", "sglang_mm_resident"] if module else [python.parent / "sglang-mm-resident"]
+    )
+    done = subprocess.run(
+        [*command, *words], env=os.environ | TORCH, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def check_tools(python, module=False):
+    assert tool(python, "--version", module=module) == f"sglang-mm-resident {__version__}\n"
+    saved = shutil.copy(RESULTS / "serving_results_v1.json", ".")
+    assert "ours / stock" in tool(python, "serving", "--show", saved, module=module)
+    answers = RESULTS / "accuracy_results_v1.jsonl"
+    assert "correct: 2/3" in tool(python, "accuracy", "mmmu", "--responses", answers, module=module)
+    assert subprocess.run([python, "-c", "import bench"], capture_output=True).returncode
+
+
+def test_an_editable_install_has_the_tools(python, pytestconfig):
+    uv("pip", "install", "--python", python, "--no-deps", "--editable", pytestconfig.rootpath)
+    check_tools(python)
+
+
 def test_a_wheel_serves_in_bf16(python, servers, judge, tmp_path, pytestconfig):
     uv("build", pytestconfig.rootpath, "--python", python, "--out-dir", tmp_path)
     install(*tmp_path.glob("*.whl"), python)
+    check_tools(python)
+    assert "usage: sglang-mm-resident kernels" in tool(python, "kernels", "--help")
     server = servers("--dtype", "bfloat16", env=TRITON, python=python)
     client.check_half_precision(server, judge, "bfloat16")
     assert server.counters()["rotary"]["kernel_calls"]
 
 
-def test_a_git_url_serves_qwen2_vl(python, servers, judges, pytestconfig):
+def test_a_git_url_serves_qwen2_vl_and_runs_the_demo(python, servers, judges, pytestconfig):
     install(f"git+{pytestconfig.rootpath.as_uri()}", python)
     client.check_together(servers(family="qwen2-vl", python=python), judges("qwen2-vl"))
+    servers.stop()
+    check_tools(python, module=True)
+    output = tool(python, "demo")
+    assert output.count("ok: ") == 3 and '"stock_steps": 0' in output
