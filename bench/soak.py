@@ -1,16 +1,20 @@
-"""Thousands of mixed requests, with aborts, retraction and bad input, judged by Transformers."""
+"""Thousands of mixed requests, with repeated media, aborts, bad input and weight updates."""
 
 import argparse
 import random
+import shutil
 import sys
 import tempfile
+import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import psutil
 import requests
+import torch
 from tqdm import tqdm
 
 from .harness import checkpoint
@@ -22,17 +26,19 @@ from .harness.signals import unwind_on_signals
 FLAGS = [
     *("--device", "cpu", "--chunked-prefill-size", "64", "--enable-mixed-chunk"),
     *("--max-running-requests", "12", "--context-length", "512"),
+    *("--mm-preprocess-cache-size-mb", "2"),
 ]
 ENV = {
     "SGLANG_TEST_RETRACT": "1",
     "SGLANG_TEST_RETRACT_INTERVAL": "7",
     "OMP_NUM_THREADS": "1",
-    # Two things would hide a leak, as they grow stock's scheduler too: its 100 MB cache of image
-    # embeddings, and the holes that pixel buffers leave in glibc's heap (85 MB before they settle).
-    "SGLANG_VLM_CACHE_SIZE_MB": "1",
+    "SGLANG_MM_RESIDENT_STORE_MB": "1",
+    # Or the holes that large buffers leave in glibc's heap would hide a leak.
     "MALLOC_MMAP_THRESHOLD_": "16384",
 }
-MAX_GROWTH_MB = 8
+WAVES = 4
+# The most that each may grow over the second half.
+MAX_GROWTH = {"scheduler MB": 8, "front MB": 8, "shared memory MB": 1, "open files": 20}
 # Each kind of bad input, and words of which the error must hold one.
 BAD_INPUT = {
     "corrupt image": ("image",),
@@ -52,8 +58,10 @@ def make_job(draw: random.Random, logprobs: bool) -> Job:
     (kind,) = draw.choices(("good", "aborted", *BAD_INPUT), (85, 6, 3, 3, 3))
     parts: list[str | Image] = [f"{draw.random()} " * draw.randint(1, 3)]
     for _ in range(2 if kind in BAD_INPUT else draw.choice((0, 1, 1, 2))):
-        size = (28 * draw.randint(2, 6) for _ in "wh")
-        parts += [Image(next(size), next(size), draw.randrange(2**31)), "and" * draw.randint(0, 4)]
+        # Half of the images are among twenty favourites.
+        seed = draw.randrange(20 if draw.random() < 0.5 else 2**31)
+        width, height = random.Random(seed).choices(range(50, 220), k=2)
+        parts += [Image(width, height, seed), "and" * draw.randint(0, 4)]
     prompt = Prompt(*parts, "x" * 600 * (kind == "too long"))
     body = prompt.generate_body(300 if kind == "aborted" else draw.randint(1, 16))
     body["return_logprob"] = logprobs
@@ -72,29 +80,50 @@ def send(server: Server, job: Job) -> requests.Response:
     return response
 
 
-def scheduler_megabytes(server: Server) -> float:
-    """All our state lives in the scheduler process."""
+def usage(server: Server) -> dict[str, float]:
+    front = psutil.Process(server.process.pid)
     (scheduler,) = (w for w in server.workers() if "scheduler" in " ".join(w.cmdline()))
-    return scheduler.memory_full_info().uss / 2**20
+    shared = shutil.disk_usage("/dev/shm").used
+    return {
+        "scheduler MB": scheduler.memory_full_info().uss / 2**20,
+        "front MB": front.memory_full_info().uss / 2**20,
+        "shared memory MB": shared / 2**20,
+        "open files": sum(process.num_fds() for process in (front, *server.workers())),
+    }
+
+
+def with_another_tower(model: str | Path, directory: Path) -> Judge:
+    """Save `model` with other vision weights in `directory`, and return their judge."""
+    judge, noise = Judge(model), torch.Generator().manual_seed(0)
+    for weight in judge.model.model.visual.parameters():
+        weight.data.mul_(1 + 0.3 * torch.randn(weight.shape, generator=noise))
+    judge.model.save_pretrained(directory)
+    return judge
 
 
 def soak(model: Path, count: int, seed: int) -> list[str]:
-    """Return what went wrong."""
+    """Return what went wrong. Transformers judges every reply."""
     draw = random.Random(seed)
     # SGLang mixes no chunk while any request wants log-probs, so one block in three wants none.
     jobs = [make_job(draw, logprobs=i // 50 % 3 != 1) for i in range(count)]
-    responses, memory = [], []
+    paths = model, model / "other"
+    judges = Judge(model), with_another_tower(*paths)
+    replies, used = [], []
     with serve(model, FLAGS, env=ENV, progress=True) as server, ThreadPoolExecutor(16) as clients:
-        with tqdm(total=count, desc="sending", disable=None) as bar:
-            for half in (jobs[: count // 2], jobs[count // 2 :]):
-                for response in clients.map(lambda job: send(server, job), half):
-                    responses.append(response)
-                    bar.update()
-                memory.append(scheduler_megabytes(server))
+        for wave in tqdm(range(WAVES), desc="sending", disable=None):
+            share = jobs[wave * count // WAVES : (wave + 1) * count // WAVES]
+            sent = clients.map(lambda job: send(server, job), share)
+            replies += [(judges[wave % 2], response) for response in sent]
+            used.append(usage(server))
+            server.post("/abort_request", {"abort_all": True})
+            time.sleep(1)  # the update's flush fails until the aborted requests have left
+            update = {"model_path": str(paths[(wave + 1) % 2])}
+            server.post("/update_weights_from_disk", update).raise_for_status()
         counters = server.counters()  # raises if the server has died
 
-    judge, faults, worst, retractions = Judge(model), [], 0.0, 0
-    for job, response in zip(tqdm(jobs, desc="judging", disable=None), responses, strict=True):
+    faults, worst, retractions = [], 0.0, 0
+    judging = tqdm(jobs, desc="judging", disable=None)
+    for job, (judge, response) in zip(judging, replies, strict=True):
         if job.kind in BAD_INPUT:
             named = any(word in response.text.lower() for word in BAD_INPUT[job.kind])
             if response.status_code != 400 or not named:
@@ -109,16 +138,19 @@ def soak(model: Path, count: int, seed: int) -> list[str]:
             if not found.logprob_error <= FP32_TOLERANCE:
                 faults.append(f"{job.prompt}: {found}")
 
-    growth = memory[1] - memory[0]
-    if growth > MAX_GROWTH_MB:
-        faults.append(f"the scheduler grew by {growth:.1f} MB")
+    for name, most in MAX_GROWTH.items():
+        print(f"{name} after each wave:", ", ".join(f"{wave[name]:.1f}" for wave in used))
+        if (growth := used[-1][name] - used[WAVES // 2 - 1][name]) > most:
+            faults.append(f"{name} grew by {growth:.1f}")
+    if not all(counters["media"].get(name) for name in ("store_hits", "store_evictions")):
+        faults.append(f"the store had no hit or no eviction: {counters['media']}")
     if counters["stock_steps_by_mode"]:
         faults.append(f"steps were left to stock code: {counters['stock_steps_by_mode']}")
     if not retractions or not counters["steps_by_mode"].get("mixed"):
         faults.append("no retraction or no mixed chunk occurred: send more requests")
     print("requests:", dict(Counter(job.kind for job in jobs)))
     print(f"steps: {counters['steps_by_mode']}, retractions: {retractions}")
-    print(f"scheduler memory: {memory[0]:.1f} MB half way, {memory[1]:.1f} MB at the end")
+    print("media:", counters["media"])
     for fault, times in Counter(faults).most_common(20):
         print(f"FAULT ({times}x) {fault}")
     print(f"worst log-prob error: {worst:.1e} (limit {FP32_TOLERANCE}), faults: {len(faults)}")

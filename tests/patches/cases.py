@@ -1,18 +1,26 @@
 """Runs each fault's case on stock SGLang, and prints which come out right."""
 
 import asyncio
+import contextlib
 import copy
+import io
 import json
 import sys
 from types import SimpleNamespace
+from unittest import mock
 
 import torch
+from PIL import ExifTags
+from PIL import Image as pil
 from sglang.srt.beam_search.batch_tail import append_beam_tail
+from sglang.srt.managers import mm_schedule
 from sglang.srt.managers.io_struct import GenerateReqInput
 from sglang.srt.managers.mm_utils import extend_mrope_positions_for_retracted_request
+from sglang.srt.mem_cache.multimodal_cache import EmbeddingResult
 
 from bench.harness.judge import Judge
 from bench.harness.prompts import Prompt, Video
+from sglang_mm_resident._srt import compat
 from tests.scheduler import drafts, formula
 from tests.scheduler.formula import Grid
 from tests.scheduler.rig import Rig, media
@@ -80,6 +88,57 @@ def video_frame_rate(rig, judge):
     )
     times = asyncio.run(processing).mrope_positions[0]
     return (times[-3] - times[6]).item() == judge.model.config.vision_config.tokens_per_second
+
+
+def video_patch_size(rig, judge):
+    """With Qwen3-VL's patches, a clip that fits them reaches Transformers untouched."""
+    processor, clip = rig.scheduler._mm_processor, Video(192, 96)
+    request = GenerateReqInput(text=Prompt(clip).text(), video_data=[clip.url()])
+    with (
+        mock.patch.object(processor._processor.video_processor, "patch_size", 16),
+        mock.patch.object(processor, "video_config", {"min_pixels": 1}),
+        mock.patch.object(processor, "process_and_combine_mm_data_async") as combine,
+        contextlib.suppress(ValueError),  # it stops at the mock's empty reply
+    ):
+        asyncio.run(processor.process_mm_data_async(None, request.text, request))
+    return combine.call_args.args[0].videos[0].shape[-2:] == (96, 192)
+
+
+def embedding_flush(rig, judge):
+    mm_schedule.embedding_cache.set(1, EmbeddingResult(embedding=torch.ones(4)))
+    assert rig.scheduler.flush_cache()
+    return not mm_schedule.embedding_cache.has(1)
+
+
+def image_identity(rig, judge):
+    items = [
+        compat.MultimodalDataItem(
+            modality=compat.Modality.IMAGE,
+            feature=torch.zeros(72, 1176),
+            model_specific_data={"image_grid_thw": torch.tensor([grid])},
+        )
+        for grid in ([1, 6, 12], [1, 12, 6])
+    ]
+    for item in items:
+        item.set_pad_value()
+    return items[0].pad_value != items[1].pad_value
+
+
+def exif_orientation(rig, judge):
+    from sglang.srt.utils import load_image
+
+    exif = pil.Exif()
+    exif[ExifTags.Base.Orientation] = 6
+    pil.new("RGB", (60, 30)).save(file := io.BytesIO(), "JPEG", exif=exif)
+    return load_image(file.getvalue())[0].size == (30, 60)
+
+
+def empty_text(rig, judge):
+    try:
+        GenerateReqInput(text="").normalize_batch_and_arguments()
+    except ValueError as error:
+        return "empty" in str(error)
+    return False
 
 
 if __name__ == "__main__":

@@ -9,13 +9,13 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import pytest
-import torch
 from PIL import Image as pil
 from transformers.image_utils import load_image
 
-from bench.harness.judge import Judge, generated
+from bench.harness.judge import generated
 from bench.harness.prompts import Image, Prompt, Video
 from bench.harness.versions import NEWEST_ENV
+from bench.soak import with_another_tower
 from tests.server import client, ffmpeg
 from tests.server.client import check, generate
 from tests.server.ffmpeg import Clip
@@ -269,10 +269,7 @@ def test_bad_requests_are_refused_with_their_cause_and_harm_no_other(server, jud
 @pytest.mark.parametrize("flush", [True, False])
 def test_new_weights_give_new_embeddings(server, judge, tmp_path, flush):
     old, image = judge.model.name_or_path, Image(112, 112, 30)
-    changed = Judge(old)
-    for weight in changed.model.model.visual.parameters():
-        weight.data.mul_(1 + 0.3 * torch.randn(weight.shape, generator=torch.manual_seed(0)))
-    changed.model.save_pretrained(tmp_path)
+    changed = with_another_tower(old, tmp_path)
     check(server, judge, Prompt("Old", image, "?"), 2)
     try:
         update = {"model_path": str(tmp_path), "flush_cache": flush}
