@@ -63,6 +63,12 @@ def jsonl_with_paths(source, clean, out):
     return jsonl(source, clean, out, save)
 
 
+def json_array(source, clean, out):
+    lines = jsonl_with_base64(source, clean, out).read_text("utf-8-sig").split("\n")
+    (out / "mine.json").write_text(json.dumps([json.loads(x) for x in lines if x], indent=2))
+    return out / "mine.json"
+
+
 def saved_split(source, clean, out):
     dataset_of(source, clean).save_to_disk(out, num_shards=2)
     return out
@@ -128,6 +134,7 @@ def clean(request, tmp_path_factory):
         one_parquet_file,
         jsonl_with_base64,
         jsonl_with_paths,
+        json_array,
         saved_split,
         saved_splits,
         hub_cache_folder,

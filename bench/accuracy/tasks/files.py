@@ -1,6 +1,7 @@
 """Reads the rows of one data file, or of one folder that `save_to_disk` wrote."""
 
 import base64
+import json
 import os
 from pathlib import Path
 from typing import Any
@@ -28,14 +29,30 @@ def read(path: Path) -> Rows:
     else:
         kind = "a saved data set"
     if f".{kind}" in JSON_SUFFIXES:
-        rows = list(lines.objects(path, path.read_bytes()))
+        rows = _json(path)
     elif kind in ("parquet", "arrow", "a saved data set"):
-        rows = [(f"{path}, row {n}", row) for n, row in enumerate(_table(path, kind), start=1)]
+        rows = _numbered(path, _table(path, kind))
     else:
         raise BenchError(f"{path} is not a .parquet, .arrow or .jsonl file")
     if not rows:
         raise BenchError(f"{path} has no rows")
     return rows
+
+
+def _json(path: Path) -> Rows:
+    """One array of objects, or else one object a line."""
+    data = path.read_bytes()
+    try:
+        array = json.loads(data)
+    except (ValueError, RecursionError):
+        array = None
+    if isinstance(array, list) and all(isinstance(row, dict) for row in array):
+        return _numbered(path, array)
+    return list(lines.objects(path, data))
+
+
+def _numbered(path: Path, rows: list[dict[str, Any]]) -> Rows:
+    return [(f"{path}, row {number}", row) for number, row in enumerate(rows, start=1)]
 
 
 def _table(path: Path, kind: str) -> list[dict[str, Any]]:
