@@ -1,7 +1,6 @@
 """The entry points that SGLang calls in each of its processes. They do nothing unless asked."""
 
 import argparse
-import functools
 import logging
 import multiprocessing
 import os
@@ -15,11 +14,18 @@ import yaml
 from sglang_mm_resident import _switches
 from sglang_mm_resident._errors import LaunchError, not_installed
 
+logger = logging.getLogger(__name__)
+
 NAME = "mm_resident"
 CPU_PLATFORM = "mm_resident_cpu"
 
 
 def register() -> None:
+    if multiprocessing.parent_process() is None:
+        for name, nearest in _switches.misspelt():
+            logger.warning(
+                "mm_resident: %s is not a switch, and is ignored. Is it %s?", name, nearest
+            )
     if not wanted():
         return
     try:
@@ -41,9 +47,6 @@ def register() -> None:
 
 def wanted() -> bool:
     """Whether we are switched on. Exits if a setting would then defeat us without a word."""
-    if multiprocessing.parent_process() is None:
-        for name, nearest in _switches.misspelt():
-            _warn_once(f"mm_resident: {name} is not a switch, and is ignored. Is it {nearest}?")
     try:
         if not _switches.PLUGIN.on:
             return False  # A rollback works whatever else is wrong.
@@ -53,11 +56,6 @@ def wanted() -> bool:
     if obstacle := _obstacle():
         sys.exit(obstacle)
     return True
-
-
-@functools.cache
-def _warn_once(message: str) -> None:
-    logging.getLogger(__name__).warning(message)
 
 
 def _obstacle() -> str | None:

@@ -32,7 +32,6 @@ def test_each_kind_of_series_is_exported(monkeypatch):
     hits, size = status.Counter("a.hits", "Hits"), status.Level("a.bytes", "Size")
     reasons = status.Reasons("a", "work", odd="it is odd", big="it is big")
     steps = status.Labelled("a.steps_by_mode", "Steps")
-    status.Reasons("elsewhere", "work", odd="it is odd")
     hits.add(2)
     exporter = metrics.Exporter(collector, lambda: dict(status.counts))
     exporter.start()
@@ -50,7 +49,6 @@ def test_each_kind_of_series_is_exported(monkeypatch):
     assert (value("a_hits_total"), value("a_bytes")) == (8, 30)
     assert value("a_steps_by_mode_total", mode="decode") == 2
     assert [value("a_stock_reasons_total", reason=reason) for reason in ("odd", "big")] == [2, 0]
-    assert value("elsewhere_stock_reasons_total", reason="odd") is None
 
 
 WORKER = """

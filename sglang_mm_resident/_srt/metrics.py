@@ -27,9 +27,8 @@ class Exporter:
 
     def start(self) -> None:
         # Prometheus sees no increase in a series that first appears at 1.
-        here = {name.partition(".")[0] for name in (*status.facts, *self._read())}
         for series in list(status.declared.values()):
-            if isinstance(series, status.Reasons) and series.name.partition(".")[0] in here:
+            if isinstance(series, status.Reasons):
                 for reason in series.explanations:
                     self._export(f"{series.name}.{reason}", 0)
         self.update()

@@ -1,8 +1,11 @@
 """Two ranks of each kind, on SGLang's own engine. Tensor parallelism is in the chunk tests."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
 from bench.harness.judge import generated
+from bench.harness.prompts import Image, Prompt
 from sglang_mm_resident._switches import PLUGIN, ROTARY
 from tests.server import client, metrics
 from tests.server.launching import SGLANG_SERVE, TORCH, TRITON, TWO_RANKS
@@ -71,6 +74,20 @@ class TestDataParallel:
     def test_every_tokenizer_worker_reports_us(self, server):
         assert server.info()["tokenizer_worker_num"] == 2
         assert all(server.counters()["active"] for _ in range(8))
+
+    def test_counts_add_up_over_the_tokenizer_workers(self, server, judge):
+        def decoded_and_refused():
+            counters = server.counters()
+            refused = counters.get("requests", {}).get("refused", {})
+            return counters["media"].get("decoded", 0), sum(refused.values())
+
+        decoded, refused = decoded_and_refused()
+        client.check_together(server, judge, [Prompt(Image(56, 56, 900 + n)) for n in range(12)])
+        with ThreadPoolExecutor(12) as threads:
+            replies = threads.map(lambda _: server.post("/generate", {"text": ""}), range(12))
+            assert [reply.status_code for reply in replies] == [400] * 12
+        assert {decoded_and_refused() for _ in range(8)} == {(decoded + 12, refused + 12)}
+        metrics.check(server)
 
     def test_rotation_off_keeps_the_pool(self, server, judge):
         client.check(server, judge, client.ONE_IMAGE)
