@@ -67,7 +67,8 @@ def _has_address(tensor: torch.Tensor | None) -> bool:
 
 
 def footprint(tensor: torch.Tensor) -> Footprint:
-    run, steps = tensor.itemsize, []
+    run = tensor.itemsize
+    steps: list[tuple[int, int]] = []
     for stride, count in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
         if count > 1 and not steps and stride * tensor.itemsize == run:
             run *= count
