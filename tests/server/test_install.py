@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from bench.harness.judge import Judge
 from sglang_mm_resident import __version__
 from tests.server import client
 from tests.server.launching import TORCH, TRITON
@@ -66,13 +67,13 @@ def test_an_editable_install_has_the_tools(python, pytestconfig):
     check_tools(python)
 
 
-def test_a_wheel_serves_in_bf16(python, servers, judge, tmp_path, pytestconfig):
+def test_a_wheel_serves_in_bf16(python, servers, checkpoints, tmp_path, pytestconfig):
     uv("build", pytestconfig.rootpath, "--python", python, "--out-dir", tmp_path)
     install(*tmp_path.glob("*.whl"), python)
     check_tools(python)
     assert "usage: sglang-mm-resident kernels" in tool(python, "kernels", "--help")
     server = servers("--dtype", "bfloat16", env=TRITON, python=python)
-    client.check_half_precision(server, judge, "bfloat16")
+    client.check_together(server, Judge(checkpoints(), "bfloat16"))
     assert server.counters()["rotary"]["kernel_calls"]
 
 
