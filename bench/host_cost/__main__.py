@@ -15,9 +15,11 @@ from ..targets import Target
 from . import __doc__ as summary
 
 Row = dict[str, Any]
-# Times this close are a tie: within the noise of two medians, or too small to show in a step,
-# which takes milliseconds.
-_TIE_FACTOR, _TIE_MICROSECONDS = 1.25, 50
+# Ours ties with stock within the noise of two medians, or within about 1% of the step's GPU time:
+# on an H200 a 7B model decodes in 5 ms, and prefills a 720p image in 22.
+_TIE_FACTOR = 1.25
+_TIE_MICROSECONDS = {"decode": 50, "speculative": 50}
+_PREFILL_TIE_MICROSECONDS = 220
 _MAX_GROWTH = 2
 
 
@@ -26,7 +28,8 @@ def targets(rows: list[Row]) -> Iterator[Target]:
     for row in rows:
         name = f"SGLang {row['sglang']} {row['step']} at batch {row['batch']}"
         ours, stock = row["ours_us"], row["stock_us"]
-        tie = max(_TIE_FACTOR, 1 + _TIE_MICROSECONDS / stock)
+        unnoticed = _TIE_MICROSECONDS.get(row["step"], _PREFILL_TIE_MICROSECONDS)
+        tie = max(_TIE_FACTOR, 1 + unnoticed / stock)
         yield Target(f"{name}, time / stock's", ours / stock, tie)
         # On a CPU the host also does the kernel's work, which grows with the batch.
         on_gpu = row["device"] != "cpu"

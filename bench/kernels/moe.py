@@ -14,6 +14,7 @@ from .moe_contenders import (
     EVEN,
     GROUP_SIZE,
     OURS,
+    OURS_TOLD,
     SGLANG,
     SGLANG_CUDA,
     SGLANG_CUDA_TOLD,
@@ -30,7 +31,7 @@ CASES = [(4, EVEN), (32, EVEN), (256, EVEN), (2048, EVEN), (32, SKEWED)]
 TUNING_CASES = [(4, SKEWED), (32, EVEN), (512, EVEN)]
 CANDIDATES = [
     Settings(1, stages, blocks, programs)
-    for stages, blocks, programs in itertools.product((1, 2, 3, 4), (1, 2, 4), (8, 16, 32))
+    for stages, blocks, programs in itertools.product((2, 3, 4), (1, 2, 4), (8, 12, 16, 32))
 ]
 OF_THE_FASTEST = 1.03
 LEAD_UNDER_SKEW = 9
@@ -63,11 +64,13 @@ def time_on_gpu(report: Report, shapes: Sequence[Shape], cases: Sequence[tuple[i
 def targets(
     shape: Shape, mean: int, routing: str, times: Mapping[str, timing.Timing]
 ) -> Iterator[Target]:
-    label, ours = f"SiLU + FP8, {shape.name}, {mean} tokens, {routing}", times[OURS].median
-    fastest = min(times[name].median for name in (SGLANG, SGLANG_CUDA, SGLANG_CUDA_TOLD))
-    yield Target(f"{label}, time / SGLang's fastest", ours / fastest, OF_THE_FASTEST)
+    label = f"SiLU + FP8, {shape.name}, {mean} tokens, {routing}"
+    untold = (SGLANG, SGLANG_CUDA)
+    for name, peers in ((OURS, untold), (OURS_TOLD, (*untold, SGLANG_CUDA_TOLD))):
+        ratio = times[name].median / min(times[peer].median for peer in peers)
+        yield Target(f"{label}, {name} / SGLang's fastest", ratio, OF_THE_FASTEST)
     if shape == WIDE and routing == SKEWED:
-        lead = times[SGLANG_CUDA].median / ours
+        lead = times[SGLANG_CUDA].median / times[OURS].median
         yield Target(f"{label}, speed-up on {SGLANG_CUDA}", lead, LEAD_UNDER_SKEW, at_least=True)
 
 

@@ -14,10 +14,10 @@ from .mrope_contenders import vllm_mrope
 from .timing import Call
 
 GROUP_SIZE = 128
-OURS, OURS_PACKED = "ours", "ours, packed UE8M0"
+OURS = "ours"
 SGLANG, SGLANG_CUDA = "SGLang Triton", "SGLang CUDA"
-# The server tells that kernel the mean count where it knows it, which sizes the grid.
-SGLANG_CUDA_TOLD = "SGLang CUDA, told the mean"
+# The server tells both of these how many rows to expect, where it knows, which sizes their grids.
+OURS_TOLD, SGLANG_CUDA_TOLD = "ours, told the mean", "SGLang CUDA, told the mean"
 VLLM, VLLM_CUDA = "vLLM Triton", "vLLM CUDA"
 EVEN, SKEWED = "even", "skewed"
 
@@ -58,11 +58,10 @@ class Inputs:
         self.mean = mean
         self.counts.copy_(torch.tensor(self.shape.counts(mean, routing)))
 
-    def ours(self, settings: Settings | None = None, scale_format: str = "fp32") -> Call:
-        spec = Spec(scale_format=scale_format)
-        scales = empty_outputs(self.x, spec)[1] if spec.packed else self.scales
-        tensors = (self.x, self.counts, self.codes, scales)
-        return functools.partial(launch, *tensors, spec, settings)
+    def ours(self, settings: Settings | None = None, told: bool = False) -> Call:
+        tensors = (self.x, self.counts, self.codes, self.scales)
+        rows = self.mean * self.shape.experts if told else 0
+        return functools.partial(launch, *tensors, Spec(), settings, expected_rows=rows)
 
     def contenders(self) -> dict[str, Call]:
         """For plain SiLU on NVIDIA, both servers run their CUDA kernels."""
@@ -78,7 +77,7 @@ class Inputs:
         )
         calls: dict[str, Call] = {
             OURS: self.ours(),
-            OURS_PACKED: self.ours(scale_format="ue8m0_packed"),
+            OURS_TOLD: self.ours(told=True),
             SGLANG: functools.partial(silu_and_mul_masked_post_quant_fwd, *triton_arguments),
             SGLANG_CUDA: cuda,
             SGLANG_CUDA_TOLD: functools.partial(cuda, expected_m=self.mean),

@@ -15,8 +15,8 @@ def rows(step, device="cuda", **microseconds):
     ("timed", "missed"),
     [
         (rows("decode", b1=(20, 5), b32=(110, 5), b1024=(4000, 9)), None),
-        (rows("prefill", b1=(20, 60), b1024=(3000, 3300)), None),
-        (rows("prefill", b1=(20, 71)), "batch 1, time / stock's: 3.55"),
+        (rows("prefill", b1=(20, 160), b1024=(3000, 3300)), None),
+        (rows("decode", b1=(20, 71)), "batch 1, time / stock's: 3.55"),
         (rows("prefill", b1024=(3000, 3900)), "batch 1024, time / stock's: 1.3"),
         (rows("speculative", b1=(20, 5), b1024=(900, 11)), "its time at batch 1: 2.2"),
         (rows("speculative", "cpu", b1=(20, 5), b1024=(900, 11)), None),

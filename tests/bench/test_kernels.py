@@ -73,13 +73,14 @@ def test_each_mrope_target_can_be_missed(tokens, change, miss):
     ("change", "miss"),
     [
         ({}, None),
-        ({moe.SGLANG: 97}, "SGLang's fastest"),
-        ({moe.SGLANG_CUDA_TOLD: 97}, "SGLang's fastest"),
+        ({moe.SGLANG: 97}, "ours / SGLang's fastest"),
+        ({moe.SGLANG_CUDA_TOLD: 92}, "told the mean / SGLang's fastest"),
         ({moe.SGLANG_CUDA: 899}, "speed-up"),
     ],
 )
 def test_each_moe_target_can_be_missed(change, miss):
     good = {OURS: 100, moe.SGLANG: 98, moe.SGLANG_CUDA: 900, moe.SGLANG_CUDA_TOLD: 98}
+    good[moe.OURS_TOLD] = 95
     targets = moe.targets(moe.WIDE, 32, moe.SKEWED, timed(good | change))
     assert [miss in name for name in missed(targets)] == [True] * bool(miss)
 

@@ -11,6 +11,8 @@ from tests.kernels import silu_formula as f
 from tests.kernels.guards import Guards, fenced
 
 FN, FNUZ = torch.float8_e4m3fn, torch.float8_e4m3fnuz
+ON_NVIDIA = torch.cuda.is_available() and torch.version.hip is None
+FP8_DTYPES = [FN] if ON_NVIDIA else [FN, FNUZ]
 
 # The interpreter computes with numpy, which warns of overflows that the kernel relies on.
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -47,7 +49,7 @@ def all_rows(x):
 
 
 @pytest.mark.parametrize("scale_format", SCALE_FORMATS)
-@pytest.mark.parametrize("fp8_dtype", [FN, FNUZ])
+@pytest.mark.parametrize("fp8_dtype", FP8_DTYPES)
 def test_counts_of_none_one_and_all(device, scale_format, fp8_dtype):
     x = f.activations(4, 5, 768, device)
     run(x, [0, 1, 5, 0], scale_format=scale_format, fp8_dtype=fp8_dtype)
@@ -106,7 +108,7 @@ def test_a_tie_rounds_to_the_even_code(device, scale_format):
     assert codes[0, 0, : len(ties)].float().tolist() == list(ties.values())
 
 
-@pytest.mark.parametrize("fp8_dtype", [FN, FNUZ])
+@pytest.mark.parametrize("fp8_dtype", FP8_DTYPES)
 def test_a_power_of_two_scale_rounds_up_exactly(device, fp8_dtype):
     largest = f.LARGEST[fp8_dtype]
     peaks = [largest * 2**20 * (1 + ulps * 2.0**-23) for ulps in (-1, 0, 1)]

@@ -1,5 +1,6 @@
 """Layouts, refusals, and what a call asks of the host."""
 
+import contextlib
 from collections import Counter
 
 import pytest
@@ -60,6 +61,7 @@ def test_layouts(device, options, dtype, shape, strides):
         ({"limit": float("nan")}, "limit must be a positive"),
         ({"limit_after_silu": True}, "needs a limit"),
         ({"limit_after_silu": True, "limit": 7, "alpha": 1.7}, "no alpha"),
+        ({"expected_rows": -1}, "expected_rows must be an integer, at least 0"),
         ({"out": CODES}, "out must be a pair"),
         ({"out": (CODES[:1], SCALES)}, "codes must have shape"),
         ({"out": (CODES.mT.contiguous().mT, SCALES)}, "codes must be contiguous"),
@@ -95,6 +97,13 @@ def test_the_twin_reads_no_count(monkeypatch):
     monkeypatch.setattr(_backend, "uses_triton", lambda tensor: False)
     codes, _ = silu_mul_fp8_quant(X.to("meta"), COUNTS.to("meta"), scale_format="ue8m0_packed")
     assert codes.shape == (2, 4, 128)
+
+
+@pytest.mark.gpu
+def test_amds_fp8_is_refused_by_name_on_nvidia(device):
+    refusal = pytest.raises(ValueError, match=r"fp8_dtype .* is for AMD GPUs")
+    with contextlib.nullcontext() if torch.version.hip else refusal:
+        silu_mul_fp8_quant(X.to(device), COUNTS.to(device), fp8_dtype=torch.float8_e4m3fnuz)
 
 
 @pytest.mark.gpu

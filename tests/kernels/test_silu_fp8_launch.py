@@ -12,6 +12,7 @@ from triton.runtime.interpreter import interpreter_builder
 
 from bench.kernels import aot
 from sglang_mm_resident.kernels import _backend, _tuning, silu_mul_fp8_quant
+from sglang_mm_resident.kernels._chip import chip_of
 from sglang_mm_resident.kernels._silu_fp8.launch import (
     TABLE_NAME,
     Settings,
@@ -104,6 +105,26 @@ def in_the_interpreter(function, *args):
 @pytest.mark.parametrize("counts", [[0, 0, 128, 0], [32] * 4], ids=["skewed", "even"])
 def test_programs_get_equal_shares_whatever_the_routing(counts):
     assert in_the_interpreter(codes_by_program, counts) == [2 * 256] * 64
+
+
+def test_expected_rows_size_the_grid_within_its_limits():
+    x = torch.empty(256, 2048, 2 * 768, dtype=torch.bfloat16, device="meta")
+    counts = torch.empty(256, dtype=torch.int32, device="meta")
+
+    def workers(rows):
+        (only,) = aot.capture(lambda: silu_mul_fp8_quant(x, counts, expected_rows=rows))
+        return only.grid[1]
+
+    assert [workers(rows) for rows in (0, 300, 40_000, 10**12)] == [64, 64, 10_000, 65_535]
+
+
+def test_a_wrong_guess_at_the_rows_changes_no_value(device):
+    x, counts = f.activations(2, 300, 128, device), torch.tensor([3, 1], device=device)
+    out = f.marked(empty_outputs(x, Spec()))
+    chip = dataclasses.replace(chip_of(device), multiprocessors=1)
+    launch(x, counts, *out, Spec(), Settings(rows_per_program=1), chip, expected_rows=512)
+    f.assert_right(out, x, counts)
+    f.assert_dead_rows_untouched(out, counts)
 
 
 def test_a_tuning_table_sets_the_launch_and_keeps_the_values(monkeypatch, tmp_path, device):

@@ -203,6 +203,13 @@ def test_other_calls_go_to_stock_and_are_counted(x, counts, reason, args, option
     assert_left_to_stock(reason, x, counts, *args, **options)
 
 
+@pytest.mark.parametrize(("tokens", "rows"), [(None, 0), (5, 40)])
+def test_the_kernel_is_told_how_many_rows_to_expect(monkeypatch, x, counts, tokens, rows):
+    monkeypatch.setattr(moe, "silu_mul_fp8_quant", lambda *_, expected_rows, **__: expected_rows)
+    assert moe._silu_mul_quant(None, x, counts, 128, topk=8, num_real_tokens=tokens) == rows
+    assert moe._silu_mul_quant(None, x, counts, 128, 8, num_real_tokens=tokens) == rows
+
+
 def test_a_device_without_triton_keeps_stocks_kernel(monkeypatch, x, counts):
     monkeypatch.setattr(_backend, "uses_triton", lambda tensor: False)
     assert_left_to_stock("no_triton", x, counts, 128)

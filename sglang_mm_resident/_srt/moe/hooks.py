@@ -20,7 +20,7 @@ logger = logging.getLogger(__name__)
 
 _RUNNER_MODULE = "sglang.srt.layers.moe.moe_runner.deep_gemm"
 _ACTIVATION_OPTIONS = ("swiglu_limit", "swizzle", "gemm1_alpha", "gemm1_clamp_limit")
-# These size stock's grid, or ask for the fp32 arithmetic that we always use.
+# These size the grid, or ask for the fp32 arithmetic that we always use.
 _KNOWN_OPTIONS = {*_ACTIVATION_OPTIONS, "topk", "num_real_tokens", "silu_mul_keep_fp32"}
 
 _KERNEL_CALLS = status.Counter("moe.kernel_calls", "Calls of our SiLU + FP8 kernel")
@@ -91,7 +91,9 @@ def _silu_mul_quant(
         _REASONS.add(plan)
         return original(gateup_output, masked_m, group_size, *args, **options)
     _KERNEL_CALLS.add()
-    return silu_mul_fp8_quant(gateup_output, masked_m, **vars(plan.spec))
+    topk = args[0] if args else options.get("topk")
+    rows = (options.get("num_real_tokens") or 0) * (topk or 0)
+    return silu_mul_fp8_quant(gateup_output, masked_m, **vars(plan.spec), expected_rows=int(rows))
 
 
 def _plan(x: torch.Tensor, group_size: int, options: dict[str, Any]) -> Variant | str:

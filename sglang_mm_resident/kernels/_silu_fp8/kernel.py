@@ -1,8 +1,8 @@
 """The Triton kernel for SiLU-multiply + FP8.
 
-The live rows of all experts form one sequence, dealt in turn to a fixed number of workers. So
-every worker gets the same share whatever the routing, and its prefetch runs on across experts.
-A program is one worker's part of one tile of columns.
+The live rows of all experts form one sequence. Worker w of W takes rows w, w + W, w + 2W and so
+on, so each gets the same share whatever the routing, and prefetching runs on across experts.
+The grid is (tiles of columns, workers).
 """
 
 import triton
@@ -28,7 +28,7 @@ def _activate(
     else:
         decay = tl.exp2(gate * (-_LOG2_E * ALPHA))
         up += 1.0
-    # Triton's division guards against ranges that cannot occur here; rsqrt is one instruction.
+    # 1 / y as rsqrt(y) squared, which is faster than Triton's division.
     root = tl.rsqrt(1.0 + decay)
     gate = gate * root * root
     if LIMIT_AFTER_SILU:
@@ -54,8 +54,7 @@ def _packed_byte(scale_row: tl.tensor, groups: tl.tensor, column_stride: tl.tens
     return words.to(tl.pointer_type(tl.uint8)) + groups % 4
 
 
-# Whatever grows with T has a fixed type and no value hint that T can change, so one compiled
-# kernel serves every T.
+# These arguments change with T, so Triton must not compile a variant for their values.
 @triton.jit(
     do_not_specialize=["counts_ptr", "tokens", "scale_expert_stride", "scale_column_stride"]
 )
@@ -95,7 +94,8 @@ def silu_mul_fp8_kernel(
     first_groups = tile * (BLOCKS * BLOCK_GROUPS) + tl.arange(0, BLOCK_GROUPS)
 
     for row in tl.range(tl.program_id(1), tl.sum(counts), tl.num_programs(1), num_stages=STAGES):
-        # Unsigned, so the experts that start after this row are far away, with the top bit set.
+        # How far this row is past each expert's first. Read as unsigned, a negative distance is
+        # huge, so the smallest is the row's token, and the top bits count the later experts.
         distances = (row - starts).to(tl.uint32, bitcast=True)
         token = tl.min(distances).to(tl.int64)
         expert = (EXPERT_LANES - 1 - tl.sum(distances >> 31)).to(tl.int64)
@@ -105,7 +105,7 @@ def silu_mul_fp8_kernel(
 
         for block in tl.static_range(BLOCKS):
             groups = first_groups + block * BLOCK_GROUPS
-            # The second term is a constant, which removes the masks when the tiles fit.
+            # The second term is a constant: when the tiles fit exactly, no mask is compiled.
             real = (groups < GROUPS) | (GROUPS % (BLOCKS * BLOCK_GROUPS) == 0)
             columns = groups[:, None] * GROUP_SIZE + tl.arange(0, GROUP_SIZE)
             gate = tl.load(x_row + columns, mask=real[:, None]).to(tl.float32)
@@ -127,7 +127,9 @@ def silu_mul_fp8_kernel(
                 bytes_ptr = _packed_byte(scale_row, groups, scale_column_stride)
                 tl.store(bytes_ptr, exponent.to(tl.uint8), mask=real)
             else:
-                tl.store(scale_row + groups * scale_column_stride, scale, mask=real)
+                # Other workers write the neighbouring scales, so keep this line in L2 for them.
+                at = scale_row + groups * scale_column_stride
+                tl.store(at, scale, mask=real, eviction_policy="evict_last")
 
         if SCALE_FORMAT == "ue8m0_packed" and GROUPS % 4 != 0:
             last_word = GROUPS // 4 * 4 + tl.arange(0, 4)

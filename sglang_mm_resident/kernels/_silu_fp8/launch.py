@@ -1,4 +1,4 @@
-"""Chooses the tiles and the grid of the SiLU-multiply + FP8 kernel, from shapes alone."""
+"""Chooses the tiles and the grid of the SiLU-multiply + FP8 kernel. It never reads a count."""
 
 import functools
 from dataclasses import dataclass
@@ -10,9 +10,13 @@ from sglang_mm_resident.kernels._chip import Chip, chip_of
 from sglang_mm_resident.kernels._silu_fp8.kernel import silu_mul_fp8_kernel
 from sglang_mm_resident.kernels._silu_fp8.spec import LARGEST_CODE, SMALLEST_PEAK, Spec
 
-# One 128-bit load of 16-bit values. Two adjacent loads a lane would each use half of every sector.
+# A thread loads this many 16-bit values at once, 16 bytes. With two such loads side by side, each
+# would use only half of every 32-byte memory sector.
 _LANE_ELEMENTS = 8
 _FEWEST_WORKERS = 64
+_MOST_WORKERS = 65535  # CUDA's limit on a grid's second axis
+# A grid that the GPU runs in waves is faster only if there are at least this many.
+_FEWEST_WAVES = 8
 TABLE_NAME = "silu_mul_fp8"
 
 
@@ -21,15 +25,20 @@ TABLE_NAME = "silu_mul_fp8"
 class Settings:
     warps: int = 1
     stages: int = 3
-    # A block is one load by every lane. A tile's blocks share the cost of finding the row.
+    # A block is one load by each thread. A program finds a row once for all of its blocks.
     most_blocks: int = 4
-    # Few enough to be resident at once, so that none waits for another's whole share.
-    programs_per_multiprocessor: int = 16
+    # The size of the resident grid, whose programs all run at once and share whatever rows come.
+    programs_per_multiprocessor: int = 8
+    # When many rows are expected, the grid grows until a program has only this many. The GPU then
+    # starts programs in order, which keeps their accesses close together in memory.
+    rows_per_program: int = 4
 
     def __post_init__(self) -> None:
         if self.warps not in (1, 2, 4):
             raise ValueError(f"warps must be 1, 2 or 4, not {self.warps}")
-        for name, most in (("stages", 6), ("most_blocks", 4), ("programs_per_multiprocessor", 64)):
+        limits = {"stages": 6, "most_blocks": 4}
+        limits |= {"programs_per_multiprocessor": 64, "rows_per_program": 64}
+        for name, most in limits.items():
             if not 1 <= getattr(self, name) <= most:
                 raise ValueError(f"{name} must be 1 to {most}, not {getattr(self, name)}")
 
@@ -50,16 +59,22 @@ def launch(
     spec: Spec,
     settings: Settings | None = None,
     chip: Chip | None = None,
+    expected_rows: int = 0,
 ) -> None:
     chip = chip or chip_of(x.device)
+    if spec.fp8_dtype == torch.float8_e4m3fnuz and x.is_cuda and not chip.amd:
+        raise ValueError("fp8_dtype torch.float8_e4m3fnuz is for AMD GPUs; NVIDIA's lack it")
     experts, tokens, hidden = codes.shape
     settings = settings or settings_for(hidden, spec.group_size)
     groups = hidden // spec.group_size
     block_groups = settings.warps * chip.warp_lanes * _LANE_ELEMENTS // spec.group_size
     blocks, tiles = _tiling(-(-groups // block_groups), settings.most_blocks)
     resident = chip.multiprocessors * settings.programs_per_multiprocessor
-    workers = min(max(resident // tiles, _FEWEST_WORKERS), experts * tokens)
-    silu_mul_fp8_kernel[tiles, workers](
+    workers = max(resident // tiles, _FEWEST_WORKERS)
+    wanted = min(expected_rows, experts * tokens) // settings.rows_per_program
+    if wanted >= _FEWEST_WAVES * workers:
+        workers = wanted
+    silu_mul_fp8_kernel[tiles, min(workers, experts * tokens, _MOST_WORKERS)](
         x,
         counts,
         codes,
@@ -89,6 +104,6 @@ def launch(
 
 @functools.cache
 def _tiling(row_blocks: int, most_blocks: int) -> tuple[int, int]:
-    """The cheapest (blocks a tile, tiles a row), where finding the row costs half a block."""
+    """(blocks a tile, tiles a row) with the least work. A tile's set-up counts as half a block."""
     options = [(blocks, -(-row_blocks // blocks)) for blocks in range(1, most_blocks + 1)]
     return min(options, key=lambda option: (option[0] + 0.5) * option[1])

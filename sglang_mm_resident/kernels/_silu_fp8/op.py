@@ -26,6 +26,7 @@ def silu_mul_fp8_quant(
     limit: float | None = None,
     limit_after_silu: bool = False,
     out: Quantised | None = None,
+    expected_rows: int = 0,
 ) -> Quantised:
     """Quantises silu(gate) * up to FP8, with one scale per group. Returns (codes, scales).
 
@@ -40,9 +41,13 @@ def silu_mul_fp8_quant(
 
     `limit` clamps up to [-limit, limit] and caps the gate, or with `limit_after_silu` caps
     silu(gate). `alpha` selects GPT-OSS's gate * sigmoid(alpha * gate) * (up + 1).
+
+    `expected_rows` is a guess at the sum of the counts, or 0. It changes the speed, not the result.
     """
     spec = Spec(group_size, scale_format, fp8_dtype, alpha, limit, limit_after_silu)
     check_inputs(x, tokens_per_expert, spec, scale_layout)
+    if not isinstance(expected_rows, int) or expected_rows < 0:
+        raise ValueError(f"expected_rows must be an integer, at least 0, not {expected_rows!r}")
     if out is None:
         out = empty_outputs(x, spec, scale_layout)
     else:
@@ -51,7 +56,7 @@ def silu_mul_fp8_quant(
     # Read on every backend, so that a bad tuning table is refused on every backend.
     settings = settings_for(codes.shape[2], group_size)
     if x.numel() and _backend.uses_triton(x):
-        launch(x, tokens_per_expert, codes, scales, spec, settings)
+        launch(x, tokens_per_expert, codes, scales, spec, settings, expected_rows=expected_rows)
     elif x.numel():
         twin(x, tokens_per_expert, codes, scales, spec)
     return codes, scales
