@@ -38,7 +38,7 @@ ENV = {
 }
 WAVES = 4
 # The most that each may grow over the second half.
-MAX_GROWTH = {"scheduler MB": 8, "front MB": 8, "shared memory MB": 1, "open files": 20}
+MAX_GROWTH = {"scheduler MB": 8, "front MB": 8, "shared memory MB": 1, "open files": 8}
 # Each kind of bad input, and words of which the error must hold one.
 BAD_INPUT = {
     "corrupt image": ("image",),
@@ -80,15 +80,26 @@ def send(server: Server, job: Job) -> requests.Response:
     return response
 
 
+def _megabytes(process: psutil.Process) -> float:
+    """Without mapped libraries, whose share depends on what else runs."""
+    memory = process.memory_info()
+    return (memory.rss - memory.shared) / 2**20
+
+
+def _open_files(process: psutil.Process) -> int:
+    """Without the connections that clients hold open."""
+    return process.num_fds() - len(process.net_connections("tcp"))
+
+
 def usage(server: Server) -> dict[str, float]:
     front = psutil.Process(server.process.pid)
     (scheduler,) = (w for w in server.workers() if "scheduler" in " ".join(w.cmdline()))
     shared = shutil.disk_usage("/dev/shm").used
     return {
-        "scheduler MB": scheduler.memory_full_info().uss / 2**20,
-        "front MB": front.memory_full_info().uss / 2**20,
+        "scheduler MB": _megabytes(scheduler),
+        "front MB": _megabytes(front),
         "shared memory MB": shared / 2**20,
-        "open files": sum(process.num_fds() for process in (front, *server.workers())),
+        "open files": sum(map(_open_files, (front, *server.workers()))),
     }
 
 

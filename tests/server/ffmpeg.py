@@ -6,8 +6,6 @@ import os
 import re
 from importlib.metadata import files
 
-import av
-
 from bench.harness.prompts import Image, Video
 
 
@@ -27,6 +25,8 @@ class Clip(Video):
         return [Image(self.width, self.height, seed).pixels() for seed in range(self.frames)]
 
     def url(self):
+        import av  # only here, so that a machine without it can still use the frames
+
         with av.open(file := io.BytesIO(), "w", format="mov") as container:
             stream = container.add_stream("png", self.fps)
             stream.width, stream.height, stream.pix_fmt = self.width, self.height, "rgb24"
