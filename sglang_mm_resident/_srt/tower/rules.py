@@ -7,7 +7,7 @@ from sglang.srt.environ import envs
 from sglang.srt.layers.layernorm import RMSNorm
 from sglang.srt.layers.linear import LinearBase
 from sglang.srt.model_executor.cuda_graph_config import cuda_graph_fully_disabled
-from sglang.srt.runtime_context import get_exec
+from sglang.srt.runtime_context import get_disagg, get_exec
 
 from sglang_mm_resident._srt.tower.families import TOWERS, family_of, is_plain
 from sglang_mm_resident._switches import TOWER
@@ -15,6 +15,8 @@ from sglang_mm_resident.kernels._window_attention.op import LONGEST_WINDOW
 
 # These take the frames' bounds and nothing else that the tower must prepare.
 _BACKENDS = ("fa3", "fa4", "triton_attn", "sdpa")
+# Several times what the graphs take, since SGLang's own graphs and activations come after them.
+_FREE_BYTES_FOR_GRAPHS = 2 << 30
 
 
 def why_not_on_this_server() -> str | None:
@@ -51,6 +53,10 @@ def why_no_graphs(tower: Any) -> str | None:
         return "there is no GPU"
     if cuda_graph_fully_disabled():
         return "the server's CUDA graphs are disabled"
+    if get_disagg().disaggregation_mode == "decode" or get_disagg().language_only:
+        return "another server encodes the images"
+    if torch.cuda.mem_get_info(tower.device)[0] < _FREE_BYTES_FOR_GRAPHS:
+        return f"less than {_FREE_BYTES_FOR_GRAPHS >> 30} GiB is free beside the KV cache"
     if attention.qkv_backend_name != "fa3":
         return "they need the fa3 attention backend"
     layers = [module for module in tower.modules() if isinstance(module, LinearBase)]
