@@ -2,10 +2,10 @@
 
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from importlib.metadata import version
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.profiler import ProfilerActivity, profile
@@ -17,37 +17,47 @@ from ..targets import Target
 from . import timing, tower_models
 from .report import Report
 
-# A 1280 x 720 image and a 224 x 224 one in patches, and the limit on the small one's wall time.
-MODELS = {"qwen2.5-vl": ((52, 92), (16, 16), 0.4), "qwen3-vl": ((44, 80), (14, 14), 0.5)}
+# In patches, a 1280 x 720 image and a 224 x 224 one; the head size; the small one's target.
+MODELS = {"qwen2.5-vl": ((52, 92), (16, 16), 80, 0.4), "qwen3-vl": ((44, 80), (14, 14), 72, 0.5)}
 LARGE_LIMIT, BANDWIDTH_SHARE = 0.85, 0.7
-_ROUNDS = 7
+_ROUNDS = 5
 
 Call = Callable[[], object]
 
 
+class Case(NamedTuple):
+    name: str
+    calls: dict[str, Call]
+    judged: str
+    limit: float
+
+
 def measure() -> Report:
-    on_gpu = torch.cuda.is_available()
-    device = torch.device("cuda" if on_gpu else "cpu")
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     report = Report(notes=[f"The tower's peer is SGLang {version('sglang')}, in bf16."])
-    if not on_gpu:
-        report.notes.append("With no GPU, small towers are compared for error, and none is timed.")
-    for family, (large, small, small_limit) in MODELS.items():
-        with tower_models.one_rank(device):
-            source = tower_models.reference(family, device, small=not on_gpu)
-            stock = tower_models.stock(family, source, torch.bfloat16)
-            towers = {"ours": start(stock), "SGLang": stock}
-            _errors(report, family, source, towers, [large, small] if on_gpu else [small])
-            if on_gpu:
-                for name, frames, judged, limit in (
-                    ("one 720p image", [large], "GPU", LARGE_LIMIT),
-                    ("eight 720p images", [large] * 8, "GPU", LARGE_LIMIT),
-                    ("one 224 x 224 image", [small], "wall", small_limit),
-                ):
-                    ratios = _times(report, f"{family}, {name}", source, towers, frames)
-                    title = f"tower {judged} time over SGLang's, {family}, {name}"
-                    report.targets.append(Target(title, ratios[judged], limit))
-                _rotary(report, family, towers["ours"].encoder, 8 * large[0] * large[1])
+    with tower_models.one_rank(device):
+        cases = [case for family in MODELS for case in _prepare(report, family, device)]
+        if device.type == "cuda":
+            _time(report, cases)
+        else:
+            report.notes.append("With no GPU, small towers are compared for error, and not timed.")
     return report
+
+
+def _prepare(report: Report, family: str, device: torch.device) -> Iterator[Case]:
+    large, small, _, small_limit = MODELS[family]
+    source = tower_models.reference(family, device, small=device.type == "cpu")
+    stock = tower_models.stock(family, source, torch.bfloat16)
+    towers = {"ours": start(stock), "SGLang": stock}
+    _errors(report, family, source, towers, [small] if device.type == "cpu" else [large, small])
+    for name, frames, judged, limit in (
+        ("one 720p image", [large], "GPU", LARGE_LIMIT),
+        ("eight 720p images", [large] * 8, "GPU", LARGE_LIMIT),
+        ("one 224 x 224 image", [small], "wall", small_limit),
+    ):
+        inputs = tower_models.patches_for(source, _grid(frames)), _grid(frames)
+        calls: dict[str, Call] = {key: partial(tower, *inputs) for key, tower in towers.items()}
+        yield Case(f"{family}, {name}", calls, judged, limit)
 
 
 def _grid(frames: list[tuple[int, int]]) -> torch.Tensor:
@@ -65,20 +75,30 @@ def _errors(report: Report, family: str, source: Any, towers: dict[str, Any], fr
     report.targets.append(Target(f"tower error over SGLang's, {family}", ratio, 1.0))
 
 
-def _times(
-    report: Report, case: str, source: Any, towers: dict[str, Any], frames: list
-) -> dict[str, float]:
-    grid = _grid(frames)
-    patches = tower_models.patches_for(source, grid)
-    calls = {name: partial(tower, patches, grid) for name, tower in towers.items()}
+def _time(report: Report, cases: list[Case]) -> None:
+    # The profiler slows every later launch, so all that the host's clock measures comes first.
+    clocked = [_clock(case.calls) for case in cases]
+    for family in MODELS:
+        _rotary(report, family)
+    for case, times in zip(cases, clocked, strict=True):
+        for name, call in case.calls.items():
+            times[name]["GPU"] = _kernel_time(call)
+            row = {"case": case.name, "tower": name, **times[name]}
+            report.tables.setdefault("Tower: milliseconds a call", []).append(row)
+        ratio = times["ours"][case.judged] / times["SGLang"][case.judged]
+        title = f"tower {case.judged} time over SGLang's, {case.name}"
+        report.targets.append(Target(title, ratio, case.limit))
+
+
+def _clock(calls: dict[str, Call]) -> dict[str, dict[str, float]]:
     rounds = [{name: _host_and_wall(call) for name, call in calls.items()} for _ in range(_ROUNDS)]
-    times = {}
-    for name, call in calls.items():
-        host, wall = map(statistics.median, zip(*(each[name] for each in rounds), strict=True))
-        times[name] = {"GPU": _kernel_time(call), "wall": wall, "host": host}
-        row = {"case": case, "tower": name, **times[name]}
-        report.tables.setdefault("Tower: milliseconds a call", []).append(row)
-    return {kind: ours / times["SGLang"][kind] for kind, ours in times["ours"].items()}
+    return {
+        name: {
+            kind: statistics.median(each[name][index] for each in rounds)
+            for index, kind in enumerate(("host", "wall"))
+        }
+        for name in calls
+    }
 
 
 def _host_and_wall(call: Call) -> tuple[float, float]:
@@ -99,10 +119,12 @@ def _kernel_time(call: Call, repeats: int = 3) -> float:
     return sum(each.self_device_time_total for each in profiled.key_averages()) / repeats / 1e3
 
 
-def _rotary(report: Report, family: str, encoder: Any, rows: int) -> None:
+def _rotary(report: Report, family: str) -> None:
     """Eight images' q and k are several times the L2 cache, so both contenders go to memory."""
-    qkv = torch.randn(rows, 3, encoder.heads, encoder.head_size, device="cuda").bfloat16()
-    angles = torch.randn(rows, encoder.head_size // 2, device="cuda")
+    (height, width), _, head_size, _ = MODELS[family]
+    rows = 8 * height * width
+    qkv = torch.randn(rows, 3, 16, head_size, device="cuda").bfloat16()
+    angles = torch.randn(rows, head_size // 2, device="cuda")
     cos_sin = torch.stack((angles.cos(), angles.sin()), dim=1)
     q_and_k = qkv[:, :2].contiguous()
     copy = partial(torch.empty_like(q_and_k).copy_, q_and_k)

@@ -32,6 +32,10 @@ class Room(NamedTuple):
     windows: int
 
 
+def count_rows(frames: Frames) -> int:
+    return sum(height * width for height, width in frames)
+
+
 def count_windows(geometry: Geometry, frames: Frames) -> int:
     side = geometry.window * geometry.merge
     return sum(-(-height // side) * -(-width // side) for height, width in frames) if side else 0

@@ -8,6 +8,8 @@ import torch
 from bench.kernels import aot
 from sglang_mm_resident.kernels._add_norm.op import add_norm
 from sglang_mm_resident.kernels._add_norm.twin import add_norm_twin
+from sglang_mm_resident.kernels._linear_activation.op import linear_activation
+from sglang_mm_resident.kernels._linear_activation.twin import linear_activation_twin
 from sglang_mm_resident.kernels._vision_rotary.op import vision_rotary
 from sglang_mm_resident.kernels._vision_rotary.twin import vision_rotary_twin
 from sglang_mm_resident.kernels._window_attention.op import window_attention
@@ -34,9 +36,9 @@ def rotated(qkv, cos_sin):
     return torch.cat((torch.cat((turned.real, turned.imag), dim=-1), qkv[:, 2:].double()), dim=1)
 
 
-def assert_rounded_once(got, right):
+def assert_rounded_once(got, right, atol=3e-6):
     half_step = torch.finfo(got.dtype).eps / 2
-    torch.testing.assert_close(got.cpu().double(), right, rtol=half_step, atol=3e-6)
+    torch.testing.assert_close(got.cpu().double(), right, rtol=half_step, atol=atol)
 
 
 @dtypes
@@ -87,6 +89,20 @@ def test_window_attention_follows_the_formula(head_size, dtype, device):
     assert torch.equal(inputs[0].cpu(), qkv)
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("op", [linear_activation, linear_activation_twin])
+@pytest.mark.parametrize("gated", [True, False])
+@pytest.mark.parametrize("shape", [(1, 16, 8), (130, 272, 72), (1160, 528, 64)], ids=str)
+def test_linear_activation_follows_the_formula(shape, gated, op, dtype, device):
+    rows, outputs, inputs = shape
+    x, weight = torch.randn(rows, inputs), torch.randn(outputs, inputs) / inputs**0.5
+    given = [each.to(dtype) for each in (x, weight, torch.randn(outputs))]
+    y = torch.nn.functional.linear(*(each.double() for each in given))
+    gate, value = y.chunk(2, dim=1)
+    right = gate * gate.sigmoid() * value if gated else y * (1.702 * y).sigmoid()
+    assert_rounded_once(op(*(fenced(each, device) for each in given), gated), right, atol=1e-5)
+
+
 def test_a_nan_stays_in_its_window(device):
     qkv, cos_sin = (x.to(device) for x in packed(12, 1, 80, torch.float32))
     qkv[4:8] = torch.nan
@@ -104,6 +120,8 @@ def test_arguments_that_do_not_fit_are_refused_by_name():
         ("cos_sin", lambda: window_attention(qkv, cos_sin.half(), bounds, 64)),
         ("bounds", lambda: window_attention(qkv, cos_sin, bounds.long(), 64)),
         ("longest", lambda: window_attention(qkv, cos_sin, bounds, 256)),
+        ("weight", lambda: linear_activation(x, x, x[:, 0], False)),
+        ("x", lambda: linear_activation(x.half(), torch.ones(8, 8), x[0], False)),
         ("update", lambda: add_norm(x, x[:3], x[0], None, 0.1)),
         ("bias", lambda: add_norm(x, None, x[0], x[0, :4], 0.1)),
     ):
@@ -120,6 +138,7 @@ def _variants_and_ptx():
                 vision_rotary(qkv, cos_sin),
                 add_norm(x, x, x[0], None, 1e-6),
                 window_attention(qkv, cos_sin, bounds, 64),
+                linear_activation(x, x.new_empty(6848, 1280), x.new_empty(6848), True),
             )
         )
 
@@ -130,5 +149,6 @@ def _variants_and_ptx():
 def test_one_compiled_kernel_serves_every_size_with_wide_loads():
     variants, listings = aot.without_interpreter(_variants_and_ptx)
     assert len(variants) == 1
-    assert len(listings) == 3
-    assert all("ld.global.v4" in ptx and "ld.global.b16" not in ptx for ptx in listings)
+    assert len(listings) == 4
+    assert all("ld.global.v4" in ptx and "ld.global.b16" not in ptx for ptx in listings[:3])
+    assert "wgmma.mma_async.sync.aligned.m64n256k16" in listings[3]

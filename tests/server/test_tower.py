@@ -35,4 +35,4 @@ def test_replayed_graphs_follow_a_weight_update(family, side, tmp_path):
         assert server.post("/update_weights_from_disk", {"model_path": str(new)}).json()["success"]
         client.check(server, Judge(new, "float16"), prompt)
         tower = server.counters()["tower"]
-    assert tower["graph_replays"] == tower["calls"] >= 2
+    assert tower["graph_replays"] >= 2 and tower["eager_runs"] == 0

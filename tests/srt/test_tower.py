@@ -30,9 +30,10 @@ BATCHES = [
     [[1, 10, 22], [3, 4, 6], [1, 2, 2]],  # edge windows and a clip
     [[1, 22, 10]],
     [[1, 2, 2]],
-    [[40, 2, 4]],  # too many frames for a graph
+    [[40, 2, 2]],  # too many frames for one graph
     [[1, 2, 160]],  # too many windows
-    [[1, 20, 26]],  # too many rows
+    [[1, 36, 30]],  # too many rows
+    [[2, 14, 16], [2, 20, 20], [1, 4, 2]],  # two graphs, an eager run and a third graph
 ]
 families = pytest.mark.parametrize("family", tower_models.FAMILIES)
 
@@ -92,10 +93,11 @@ def test_embeddings_are_those_of_transformers(family):
         assert error(source, tower, grids) < ERROR, grids
     assert report()["enabled"]
     assert report()["calls"] == len(BATCHES)
-    assert report()["graph_replays"] == (4 if family == "qwen2.5-vl" else 5)
+    runs = report()["graph_replays"], report()["eager_runs"]
+    assert runs == ((11, 3) if family == "qwen2.5-vl" else (10, 2))
 
 
-@pytest.mark.parametrize("family", ["qwen2.5-vl", "qwen3-vl"])
+@families
 def test_the_kernels_give_the_same(family, monkeypatch):
     source, tower = build(family)
     serve(tower)
@@ -200,7 +202,8 @@ def test_switched_off_stock_runs_and_still_keeps_frames_apart(monkeypatch):
     source, tower = build("qwen2.5-vl")
     serve(tower)
     assert error(source, tower, [[3, 4, 6]]) < 2 * ERROR
-    assert report() == {"enabled": False, "reason": "SGLANG_MM_RESIDENT_TOWER=0", "calls": 0}
+    assert (report()["reason"], report()["calls"]) == ("SGLANG_MM_RESIDENT_TOWER=0", 0)
+    assert "stock_reasons" not in report()
 
 
 @pytest.mark.parametrize(
@@ -224,6 +227,7 @@ def test_what_we_cannot_run_is_left_to_stock_with_a_reason(change, reason):
     ("name", "wrong"),
     [
         ("vision_rotary", lambda op: lambda qkv, table: op(qkv, table.flip(1))),
+        ("linear_activation", lambda op: lambda x, w, bias, gated: op(x, w, -bias, gated)),
         ("add_norm", lambda op: lambda *tensors: op(*tensors[:-1], 0.0)),
         ("window_attention", lambda op: lambda qkv, table, *rest: op(qkv, table.flip(1), *rest)),
     ],

@@ -5,11 +5,14 @@ import torch
 from sglang_mm_resident._srt import selfcheck
 from sglang_mm_resident._srt.tower.encoder import Encoder
 from sglang_mm_resident._srt.tower.graphs import Graphs
+from sglang_mm_resident._srt.tower.mlp import Fused
 from sglang_mm_resident._state import grid_tables
-from sglang_mm_resident._state.frame_layout import Frames
+from sglang_mm_resident._state.frame_layout import Frames, count_rows
 from sglang_mm_resident._switches import TOWER
 from sglang_mm_resident.kernels._add_norm.op import add_norm
 from sglang_mm_resident.kernels._add_norm.twin import add_norm_twin
+from sglang_mm_resident.kernels._linear_activation.op import linear_activation
+from sglang_mm_resident.kernels._linear_activation.twin import linear_activation_twin
 from sglang_mm_resident.kernels._vision_rotary.op import vision_rotary
 from sglang_mm_resident.kernels._vision_rotary.twin import vision_rotary_twin
 from sglang_mm_resident.kernels._window_attention.op import window_attention
@@ -61,6 +64,15 @@ def check_kernels(encoder: Encoder) -> None:
             selfcheck.require_close("the norm", got, right, _FP32_ERROR)
             selfcheck.require_close("the sum", moved[0], residual, _FP32_ERROR)
 
+    # Blocks may differ, if only some are quantised.
+    for fused in [each for each in encoder.mlps if isinstance(each, Fused)][:1]:
+        outputs, inputs = fused.first.weight.shape
+        given = normal(_ROWS, inputs), normal(outputs, inputs) / inputs**0.5, normal(outputs)
+        with selfcheck.checking("linear and activation", TOWER):
+            got = linear_activation(*on_device(*given), fused.gated)
+            right = linear_activation_twin(*given, fused.gated)
+            selfcheck.require_close("the result", got, right, 10 * _FP32_ERROR)
+
 
 def warm(encoder: Encoder) -> None:
     """SGLang's layers compile their own kernels at first use."""
@@ -73,7 +85,7 @@ def checked_graphs(encoder: Encoder) -> Graphs:
     frames, patches = _sample(encoder)
     with selfcheck.checking("vision tower's graph", TOWER):
         graphs = Graphs(encoder)
-        room = graphs.room_for(frames, len(patches))
+        room = graphs.room_for(frames)
         assert room is not None
         tables = grid_tables.build(encoder.geometry, frames, room, patches.device)
         eager = encoder(patches[tables.source], tables._replace(longest_frame=room.rows))
@@ -87,6 +99,6 @@ def checked_graphs(encoder: Encoder) -> Graphs:
 def _sample(encoder: Encoder) -> tuple[Frames, torch.Tensor]:
     merge, tower = encoder.geometry.merge, encoder.tower
     frames = ((2 * merge, 5 * merge), (3 * merge, merge))
-    shape = (sum(height * width for height, width in frames), encoder.patch_width)
+    shape = (count_rows(frames), encoder.patch_width)
     patches = torch.randn(shape, generator=selfcheck.generator(), device="cpu")
     return frames, patches.to(tower.device, tower.dtype)

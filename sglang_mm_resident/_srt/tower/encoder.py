@@ -6,6 +6,7 @@ import torch
 from sglang.srt.layers.attention.vision import VisionAttentionMetadata
 from torch.nn import functional
 
+from sglang_mm_resident._srt.tower import mlp
 from sglang_mm_resident._srt.tower.families import family_of
 from sglang_mm_resident._state.grid_tables import Tables
 from sglang_mm_resident.kernels._add_norm.op import add_norm
@@ -22,6 +23,7 @@ class Encoder:
     def __init__(self, tower: Any) -> None:
         self.tower, self.family = tower, family_of(tower)
         self.geometry = self.family.geometry
+        self.mlps = [mlp.fastest(block.mlp) for block in tower.blocks]
         attention = tower.blocks[0].attn
         self.heads = attention.num_attention_heads_per_partition
         self.head_size = attention.head_size
@@ -51,7 +53,7 @@ class Encoder:
                 vision_rotary(qkv, cos_sin)
                 mixed = _attend_within_frames(block.attn, qkv, frames)
             update = block.attn.proj(mixed.flatten(1))[0]
-            update = family.mlp(block.mlp, _add_and_norm(x, update, block.norm2))
+            update = self.mlps[index](_add_and_norm(x, update, block.norm2))
             if index in family.deepstack:
                 x, update = x.add_(update), None
                 levels.append(family.deepstack[index](x[:, None]))

@@ -10,7 +10,7 @@ import torch
 from sglang_mm_resident._srt.tower.encoder import Encoder
 from sglang_mm_resident._srt.tower.recorder import Recorder
 from sglang_mm_resident._state import grid_tables
-from sglang_mm_resident._state.frame_layout import Frames, Room, count_windows
+from sglang_mm_resident._state.frame_layout import Frames, Room, count_rows, count_windows
 from sglang_mm_resident._state.grid_tables import Tables
 
 # In cells. Matrix products work in tiles of 128 or 256 rows, so these steps waste little.
@@ -43,8 +43,9 @@ class Graphs:
         ]
         self._capture()
 
-    def room_for(self, frames: Frames, rows: int) -> Room | None:
+    def room_for(self, frames: Frames) -> Room | None:
         """The smallest size that holds these frames and its own padding, if any does."""
+        rows = count_rows(frames)
         index = bisect.bisect_left(self._rooms, (rows,))
         if index == len(self._rooms) or len(frames) >= _MOST_FRAMES:
             return None
@@ -55,10 +56,26 @@ class Graphs:
                 return None
         return room
 
-    def run(self, patches: torch.Tensor, tables: Tables, room: Room) -> list[torch.Tensor]:
-        # A weight update writes in place, which a graph follows. This is for any that does not.
+    def split(self, frames: Frames) -> list[tuple[Frames, Room | None]]:
+        """Runs of frames that each fill a graph, or that none can hold. Frames never interact."""
+        runs: list[tuple[Frames, Room | None]] = []
+        for frame in frames:
+            alone = self.room_for((frame,))
+            if runs:
+                longer = (*runs[-1][0], frame)
+                room = runs[-1][1] and self.room_for(longer)
+                if room or not (alone or runs[-1][1]):
+                    runs[-1] = longer, room
+                    continue
+            runs.append(((frame,), alone))
+        return runs
+
+    def follow_weights(self) -> None:
+        """A weight update writes in place, which a graph follows. This is for any that does not."""
         if self._addresses() != self._captured_addresses:
             self._capture()
+
+    def run(self, patches: torch.Tensor, tables: Tables, room: Room) -> list[torch.Tensor]:
         graph = self._graphs[room]
         graph.tables.buffer.copy_(tables.buffer)
         torch.index_select(patches, 0, tables.source, out=graph.patches)

@@ -48,7 +48,8 @@ def prepare(runner: Any) -> None:
     # A draft model encodes nothing, and neither does a later pipeline stage.
     if runner.is_draft_worker or not runner.pp_group.is_first_rank:
         return
-    resident.CALLS.add(0)
+    for counter in (resident.CALLS, resident.REPLAYS, resident.EAGER):
+        counter.add(0)
     tower = next((m for m in runner.model.modules() if isinstance(m, TOWERS)), None)
     if tower is None:
         status.decide("tower", "the model has no Qwen-VL vision tower", log=False)
@@ -64,6 +65,5 @@ def start(tower: Any) -> ResidentTower:
     if tower.device.type == "cuda":
         check.warm(ours.encoder)
     if status.decide("tower.graphs", rules.why_no_graphs(tower), log=False):
-        resident.REPLAYS.add(0)
         ours.graphs = check.checked_graphs(ours.encoder)
     return ours

@@ -7,11 +7,12 @@ import torch
 from sglang_mm_resident._srt import status
 from sglang_mm_resident._srt.tower.encoder import Encoder
 from sglang_mm_resident._srt.tower.graphs import Graphs
-from sglang_mm_resident._state.frame_layout import Frames
-from sglang_mm_resident._state.grid_tables import TableCache
+from sglang_mm_resident._state.frame_layout import Frames, Room, count_rows
+from sglang_mm_resident._state.grid_tables import TableCache, Tables
 
 CALLS = status.Counter("tower.calls", "Calls of the vision tower that ran our code")
-REPLAYS = status.Counter("tower.graph_replays", "Calls of the vision tower that replayed a graph")
+REPLAYS = status.Counter("tower.graph_replays", "Runs of frames that replayed a CUDA graph")
+EAGER = status.Counter("tower.eager_runs", "Runs of frames that were launched kernel by kernel")
 TABLE_BYTES = status.Level("tower.table_bytes", "Device memory that holds tables of recent grids")
 
 
@@ -26,23 +27,37 @@ class ResidentTower:
     def __call__(self, patches: torch.Tensor, grid_thw: Any) -> torch.Tensor:
         frames = self._frames(patches, grid_thw)
         patches = patches.to(self._device, self._dtype, non_blocking=True)
-        geometry = self.encoder.geometry
-        room = self.graphs.room_for(frames, len(patches)) if self.graphs else None
-        tables = self._tables.get(frames, room)
+        runs: list[tuple[Frames, Room | None]] = [(frames, None)]
+        if self.graphs:
+            self.graphs.follow_weights()
+            runs = self.graphs.split(frames)
+        geometry, sizes = self.encoder.geometry, [count_rows(run) for run, _ in runs]
+        unit, out, done = geometry.merge**2, None, 0
+        for (run, room), part in zip(runs, patches.split(sizes), strict=True):
+            tables, cells = self._tables.get(run, room), len(part) // unit
+            levels = self._encode(part, tables, room)
+            if out is None:
+                out = levels[0].new_empty(len(patches) // unit, len(levels) * levels[0].shape[1])
+            rows, done = out[done : done + cells], done + cells
+            if geometry.window:
+                torch.index_select(levels[0], 0, tables.restore[:cells], out=rows)
+            else:
+                torch.cat([level[:cells] for level in levels], dim=1, out=rows)
         CALLS.add()
         TABLE_BYTES.set(self._tables.bytes)
+        assert out is not None
+        return out
+
+    def _encode(
+        self, patches: torch.Tensor, tables: Tables, room: Room | None
+    ) -> list[torch.Tensor]:
         if self.graphs and room:
             REPLAYS.add()
-            levels = self.graphs.run(patches, tables, room)
-        elif geometry.window:
-            levels = self.encoder(patches.index_select(0, tables.source), tables)
-        else:
-            levels = self.encoder(patches, tables)
-        # Either way the result is a new tensor of its exact size, which a cache may keep.
-        cells = len(patches) // geometry.merge**2
-        if geometry.window:
-            return levels[0].index_select(0, tables.restore[:cells])
-        return torch.cat([level[:cells] for level in levels], dim=1)
+            return self.graphs.run(patches, tables, room)
+        EAGER.add()
+        if self.encoder.geometry.window:
+            patches = patches.index_select(0, tables.source)
+        return self.encoder(patches, tables)
 
     def _frames(self, patches: torch.Tensor, grid_thw: Any) -> Frames:
         """The kernels trust the tables, so a grid that does not fit the patches stops here."""

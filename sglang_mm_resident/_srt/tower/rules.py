@@ -9,7 +9,8 @@ from sglang.srt.layers.linear import LinearBase
 from sglang.srt.model_executor.cuda_graph_config import cuda_graph_fully_disabled
 from sglang.srt.runtime_context import get_disagg, get_exec
 
-from sglang_mm_resident._srt.tower.families import TOWERS, family_of, is_plain
+from sglang_mm_resident._srt.tower.families import TOWERS, family_of
+from sglang_mm_resident._srt.tower.mlp import is_plain
 from sglang_mm_resident._switches import TOWER
 from sglang_mm_resident.kernels._window_attention.op import LONGEST_WINDOW
 

@@ -5,7 +5,7 @@ import triton
 
 from sglang_mm_resident.kernels._add_norm.kernel import add_norm_kernel
 
-TILE, WARPS = 2048, 4
+TILE, WARPS = 2048, 2
 
 
 def launch(

@@ -6,16 +6,7 @@ Triton's tiles are powers of two. A head of 80 is read as 64 + 16 lanes, and a h
 import triton
 import triton.language as tl
 
-from sglang_mm_resident.kernels._backend import INTERPRETING
-
-_INTERPRETING = tl.constexpr(INTERPRETING)
-
-
-@triton.jit
-def _dot(a, b, total=None):
-    if _INTERPRETING:  # it would multiply the bits of bf16 as integers
-        a, b = a.to(tl.float32), b.to(tl.float32)
-    return tl.dot(a, b, total, input_precision="ieee")
+from sglang_mm_resident.kernels._dot import dot
 
 
 @triton.jit
@@ -30,8 +21,8 @@ def _scores(
     kx, ky = tl.load(q + K_AT + lane, live, 0.0), tl.load(q + K_AT + HALF + lane, live, 0.0)
     q_low, q_high = (qx * cos - qy * sin).to(qx.dtype), (qy * cos + qx * sin).to(qx.dtype)
     k_low, k_high = (kx * cos - ky * sin).to(kx.dtype), (ky * cos + kx * sin).to(kx.dtype)
-    scores = _dot(q_low, k_low.T)
-    return _dot(q_high, k_high.T, scores)
+    scores = dot(q_low, k_low.T)
+    return dot(q_high, k_high.T, scores)
 
 
 @triton.jit
@@ -43,7 +34,7 @@ def _values(v, live, SIZE: tl.constexpr, FIRST: tl.constexpr, LANES: tl.constexp
 @triton.jit
 def _mix(out, weights, total, values, live, SIZE: tl.constexpr, FIRST: tl.constexpr):
     lane = FIRST + tl.arange(0, values.shape[1])[None, :]
-    mixed = _dot(weights.to(values.dtype), values)
+    mixed = dot(weights.to(values.dtype), values)
     tl.store(out + lane, mixed * (1 / total), live & (lane < SIZE))
 
 

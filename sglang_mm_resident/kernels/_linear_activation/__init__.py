@@ -1,0 +1,1 @@
+"""The first layer of an MLP, with its activation applied before the result is stored."""
