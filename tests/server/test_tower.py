@@ -9,6 +9,7 @@ from bench.harness.judge import Judge
 from bench.harness.prompts import Image, Prompt
 from bench.harness.server import serve
 from tests.server import client
+from tests.server.gpu_modes import COMMON
 
 
 def test_images_go_through_our_tower(default_server, judge):
@@ -29,8 +30,8 @@ def test_replayed_graphs_follow_a_weight_update(family, side, tmp_path):
         weight.data = weight.data.flip(0)
     model.save_pretrained(new)
     prompt = Prompt("Look:", Image(6 * side, 5 * side, 1), Image(2 * side, 3 * side, 2), "What?")
-    flags = ["--dtype", "float16", "--attention-backend", "fa3", "--max-total-tokens", "4096"]
-    with serve(old, [*flags, "--max-running-requests", "2"], timeout=400) as server:
+    flags = [*COMMON, "--dtype", "float16", "--attention-backend", "fa3"]
+    with serve(old, [*flags, "--disable-prefill-cuda-graph"], timeout=400) as server:
         client.check(server, Judge(old, "float16"), prompt)
         assert server.post("/update_weights_from_disk", {"model_path": str(new)}).json()["success"]
         client.check(server, Judge(new, "float16"), prompt)
