@@ -53,7 +53,11 @@ def test_mmmu_puts_each_image_in_its_place(default_server, run, judge, tmp_path)
     result = run("mmmu", "a.jsonl")
     assert (result.code, len(result.records)) == (0, 30)
     assert result.last.endswith("/30")
-    assert json.loads((tmp_path / "a.jsonl").read_text().partition("\n")[0])["mm_resident"]
+    header = json.loads((tmp_path / "a.jsonl").read_text().partition("\n")[0])
+    server = header["server"]
+    assert header["mm_resident"] and server["switches"]["SGLANG_MM_RESIDENT"]
+    assert server["sglang_version"] == default_server.info()["version"]
+    assert server["flags"]["--device"] == "cpu" and "--port" not in server["flags"]
 
     def reply_to(first, second):
         ending = f"\n(B) none\n\n{INSTRUCTION.format('the letter of the right option')}"
