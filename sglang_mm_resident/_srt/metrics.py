@@ -66,7 +66,7 @@ class Exporter:
         labels = self._labels | own
         if name not in self._metrics:
             # Tokenizer workers have the same labels, so their levels are added up.
-            options = {"multiprocess_mode": "livesum"} if level else {}
+            options: dict[str, Any] = {"multiprocess_mode": "livesum"} if level else {}
             self._metrics[name] = (self._gauge if level else self._counter)(
                 name=PREFIX + name.replace(".", "_"),
                 documentation=meaning,

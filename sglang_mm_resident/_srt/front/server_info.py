@@ -15,7 +15,7 @@ from sglang_mm_resident._srt.seams import Seam
 
 def _with_ours(info: dict[str, Any]) -> dict[str, Any]:
     schedulers = [rank["mm_resident"] for rank in info["internal_states"]]
-    fronts = map(status.nested, [status.facts, *shared_counts.of_every_worker()])
+    fronts = [status.nested(status.facts), *map(status.nested, shared_counts.of_every_worker())]
     identity = {"version": __version__, "switches": _switches.values()}
     return info | {"mm_resident": identity | status.total([*schedulers, *fronts])}
 
