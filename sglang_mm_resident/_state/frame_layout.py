@@ -75,7 +75,7 @@ def _padded(column: np.ndarray, length: int, value: int) -> np.ndarray:
 def _frame(geometry: Geometry, height: int, width: int) -> tuple[np.ndarray, ...]:
     merge, window = geometry.merge, geometry.window
     order = np.arange(height * width // merge**2, dtype=np.int32)
-    window_sizes = order[:0]
+    window_sizes: np.ndarray = order[:0]
     if window:
         cell_y, cell_x = np.divmod(order, width // merge)
         owner = cell_y // window * -(-width // (merge * window)) + cell_x // window

@@ -9,7 +9,7 @@ _INTERPRETING = tl.constexpr(INTERPRETING)
 
 
 @triton.jit
-def dot(a, b, total=None):
+def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor = None) -> tl.tensor:
     if _INTERPRETING:  # it would multiply the bits of bf16 as integers
         a, b = a.to(tl.float32), b.to(tl.float32)
     return tl.dot(a, b, total, input_precision="ieee")

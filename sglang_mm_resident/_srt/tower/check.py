@@ -1,5 +1,7 @@
 """Start-up checks of the tower's kernels. They also compile every variant that serving uses."""
 
+from typing import Any
+
 import torch
 
 from sglang_mm_resident._srt import selfcheck
@@ -22,56 +24,77 @@ _ROWS = 5
 _FP32_ERROR = 2e-5
 
 
+class _Inputs:
+    """Random tensors on the CPU, in the tower's dtype."""
+
+    def __init__(self, encoder: Encoder) -> None:
+        self._encoder, self._generator = encoder, selfcheck.generator()
+
+    def normal(self, *shape: int) -> torch.Tensor:
+        drawn = torch.randn(shape, generator=self._generator, device="cpu")
+        return drawn.to(self._encoder.tower.dtype)
+
+    def packed(self, rows: int) -> tuple[torch.Tensor, torch.Tensor]:
+        heads, size = self._encoder.heads, self._encoder.head_size
+        angles = self.normal(rows, size // 2).float()
+        return self.normal(rows, 3, heads, size), torch.stack((angles.cos(), angles.sin()), dim=1)
+
+    def on_device(self, arguments: tuple[Any, ...]) -> list[Any]:
+        device = self._encoder.tower.device
+        return [x.to(device, copy=True) if torch.is_tensor(x) else x for x in arguments]
+
+
 def check_kernels(encoder: Encoder) -> None:
-    device, dtype = encoder.tower.device, encoder.tower.dtype
-    generator = selfcheck.generator()
-
-    def normal(*shape: int) -> torch.Tensor:
-        return torch.randn(shape, generator=generator, device="cpu").to(dtype)
-
-    def on_device(*tensors: torch.Tensor | None) -> list:
-        return [x if x is None else x.to(device, copy=True) for x in tensors]
-
-    longest = encoder.geometry.window_rows
-    rows, half = _ROWS + longest, encoder.head_size // 2
-    qkv, angles = normal(rows, 3, encoder.heads, 2 * half), normal(rows, half).float()
-    cos_sin = torch.stack((angles.cos(), angles.sin()), dim=1)
-
+    inputs = _Inputs(encoder)
+    _check_rotary(inputs)
+    _check_norm(inputs, encoder.tower.blocks[0].norm1)
     if encoder.family.windowed:
-        with selfcheck.checking("window attention", TOWER):
-            bounds = torch.tensor([0, _ROWS, _ROWS, rows], dtype=torch.int32, device="cpu")
-            got = window_attention(*on_device(qkv, cos_sin, bounds), longest)
-            # The kernel rounds the softmax's weights to the dtype, as flash attention does.
-            error = _FP32_ERROR + 2 * torch.finfo(dtype).eps
-            right = window_attention_twin(qkv, cos_sin, bounds)
-            selfcheck.require_close("the result", got, right, error)
+        _check_windows(inputs, encoder.geometry.window_rows)
+    if fused := next((each for each in encoder.mlps if isinstance(each, Fused)), None):
+        _check_activation(inputs, fused)
 
+
+def _check_rotary(inputs: _Inputs) -> None:
     with selfcheck.checking("vision rotary", TOWER):
-        got, table = on_device(qkv, cos_sin)
-        vision_rotary(got, table)
-        vision_rotary_twin(qkv, cos_sin)
-        selfcheck.require_close("qkv", got, qkv, _FP32_ERROR)
+        given = inputs.packed(_ROWS)
+        moved = inputs.on_device(given)
+        vision_rotary(*moved)
+        vision_rotary_twin(*given)
+        selfcheck.require_close("qkv", moved[0], given[0], _FP32_ERROR)
 
-    norm = encoder.tower.blocks[0].norm1
+
+def _check_norm(inputs: _Inputs, norm: Any) -> None:
     width = len(norm.weight)
-    weight = normal(width).to(norm.weight.dtype)
-    bias = normal(width).to(weight.dtype) if isinstance(norm, torch.nn.LayerNorm) else None
+    weight, bias = (inputs.normal(width).to(norm.weight.dtype) for _ in range(2))
+    centres = isinstance(norm, torch.nn.LayerNorm)
     with selfcheck.checking("add and norm", TOWER):
-        for update in (None, normal(_ROWS, width)):
-            residual = normal(_ROWS, width) + 1
-            moved = on_device(residual, update, weight, bias)
-            got, right = add_norm(*moved, 0.1), add_norm_twin(residual, update, weight, bias, 0.1)
-            selfcheck.require_close("the norm", got, right, _FP32_ERROR)
-            selfcheck.require_close("the sum", moved[0], residual, _FP32_ERROR)
+        for update in (None, inputs.normal(_ROWS, width)):
+            given = inputs.normal(_ROWS, width) + 1, update, weight, bias if centres else None, 0.1
+            moved = inputs.on_device(given)
+            selfcheck.require_close(
+                "the norm", add_norm(*moved), add_norm_twin(*given), _FP32_ERROR
+            )
+            selfcheck.require_close("the sum", moved[0], given[0], _FP32_ERROR)
 
-    # Blocks may differ, if only some are quantised.
-    for fused in [each for each in encoder.mlps if isinstance(each, Fused)][:1]:
-        outputs, inputs = fused.first.weight.shape
-        given = normal(_ROWS, inputs), normal(outputs, inputs) / inputs**0.5, normal(outputs)
-        with selfcheck.checking("linear and activation", TOWER):
-            got = linear_activation(*on_device(*given), fused.gated)
-            right = linear_activation_twin(*given, fused.gated)
-            selfcheck.require_close("the result", got, right, 10 * _FP32_ERROR)
+
+def _check_windows(inputs: _Inputs, longest: int) -> None:
+    rows = longest + 1
+    with selfcheck.checking("window attention", TOWER):
+        bounds = torch.tensor([0, 1, 1, rows], dtype=torch.int32, device="cpu")
+        given = *inputs.packed(rows), bounds
+        got = window_attention(*inputs.on_device((*given, longest)))
+        # The kernel rounds the softmax's weights to the dtype, as flash attention does.
+        error = _FP32_ERROR + 2 * torch.finfo(got.dtype).eps
+        selfcheck.require_close("the result", got, window_attention_twin(*given), error)
+
+
+def _check_activation(inputs: _Inputs, fused: Fused) -> None:
+    outputs, width = fused.first.weight.shape
+    weight = inputs.normal(outputs, width) / width**0.5
+    given = inputs.normal(_ROWS, width), weight, inputs.normal(outputs), fused.gated
+    with selfcheck.checking("linear and activation", TOWER):
+        got = linear_activation(*inputs.on_device(given))
+        selfcheck.require_close("the result", got, linear_activation_twin(*given), 10 * _FP32_ERROR)
 
 
 def warm(encoder: Encoder) -> None:

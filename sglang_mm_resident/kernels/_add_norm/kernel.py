@@ -6,17 +6,17 @@ import triton.language as tl
 
 @triton.jit(do_not_specialize=["rows"])
 def add_norm_kernel(
-    residual,
-    update,
-    weight,
-    bias,
-    out,
-    rows,
-    eps,
+    residual: tl.tensor,
+    update: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    out: tl.tensor,
+    rows: tl.tensor,
+    eps: tl.tensor,
     WIDTH: tl.constexpr,
     LANES: tl.constexpr,
     ROWS: tl.constexpr,
-):
+) -> None:
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     lane = tl.arange(0, LANES)[None, :]
     live = (row < rows) & (lane < WIDTH)

@@ -8,16 +8,16 @@ from sglang_mm_resident.kernels._dot import dot
 
 @triton.jit(do_not_specialize=["rows"])
 def linear_activation_kernel(
-    x,
-    weight,
-    bias,
-    out,
-    rows,
+    x: tl.tensor_descriptor,
+    weight: tl.tensor_descriptor,
+    bias: tl.tensor,
+    out: tl.tensor_descriptor,
+    rows: tl.tensor,
     WIDTH: tl.constexpr,
     DEPTH: tl.constexpr,
     PROGRAMS: tl.constexpr,
     BAND: tl.constexpr,
-):
+) -> None:
     """`weight` is (2, WIDTH, DEPTH) for SwiGLU, and (1, WIDTH, DEPTH) for QuickGELU."""
     ROWS: tl.constexpr = x.block_shape[0]
     STEP: tl.constexpr = x.block_shape[1]

@@ -6,14 +6,14 @@ import triton.language as tl
 
 @triton.jit(do_not_specialize=["rows"])
 def vision_rotary_kernel(
-    qkv,
-    cos_sin,
-    rows,
+    qkv: tl.tensor,
+    cos_sin: tl.tensor,
+    rows: tl.tensor,
     HEADS: tl.constexpr,
     HALF: tl.constexpr,
     LANES: tl.constexpr,
     VECTORS: tl.constexpr,
-):
+) -> None:
     PER_HEAD: tl.constexpr = HALF // LANES
     PER_ROW: tl.constexpr = 2 * HEADS * PER_HEAD
     # One 64-bit division a program; the vectors count from the start of its first row.

@@ -11,8 +11,14 @@ from sglang_mm_resident.kernels._dot import dot
 
 @triton.jit
 def _scores(
-    q, turn, live, K_AT: tl.constexpr, HALF: tl.constexpr, FIRST: tl.constexpr, LANES: tl.constexpr
-):
+    q: tl.tensor,
+    turn: tl.tensor,
+    live: tl.tensor,
+    K_AT: tl.constexpr,
+    HALF: tl.constexpr,
+    FIRST: tl.constexpr,
+    LANES: tl.constexpr,
+) -> tl.tensor:
     """What the pairs from FIRST to FIRST + LANES add to q . k."""
     lane = FIRST + tl.arange(0, LANES)[None, :]
     live &= lane < HALF
@@ -26,13 +32,23 @@ def _scores(
 
 
 @triton.jit
-def _values(v, live, SIZE: tl.constexpr, FIRST: tl.constexpr, LANES: tl.constexpr):
+def _values(
+    v: tl.tensor, live: tl.tensor, SIZE: tl.constexpr, FIRST: tl.constexpr, LANES: tl.constexpr
+) -> tl.tensor:
     lane = FIRST + tl.arange(0, LANES)[None, :]
     return tl.load(v + lane, live & (lane < SIZE), 0.0)
 
 
 @triton.jit
-def _mix(out, weights, total, values, live, SIZE: tl.constexpr, FIRST: tl.constexpr):
+def _mix(
+    out: tl.tensor,
+    weights: tl.tensor,
+    total: tl.tensor,
+    values: tl.tensor,
+    live: tl.tensor,
+    SIZE: tl.constexpr,
+    FIRST: tl.constexpr,
+) -> None:
     lane = FIRST + tl.arange(0, values.shape[1])[None, :]
     mixed = dot(weights.to(values.dtype), values)
     tl.store(out + lane, mixed * (1 / total), live & (lane < SIZE))
@@ -40,17 +56,17 @@ def _mix(out, weights, total, values, live, SIZE: tl.constexpr, FIRST: tl.conste
 
 @triton.jit
 def window_attention_kernel(
-    qkv,
-    cos_sin,
-    bounds,
-    out,
-    scale_log2,
+    qkv: tl.tensor,
+    cos_sin: tl.tensor,
+    bounds: tl.tensor,
+    out: tl.tensor,
+    scale_log2: tl.tensor,
     HEADS: tl.constexpr,
     HALF: tl.constexpr,
     WINDOW: tl.constexpr,
     MAIN: tl.constexpr,
     REST: tl.constexpr,
-):
+) -> None:
     SIZE: tl.constexpr = 2 * HALF
     WIDTH: tl.constexpr = HEADS * SIZE
     window, head = tl.program_id(0) // HEADS, tl.program_id(0) % HEADS
