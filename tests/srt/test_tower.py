@@ -18,7 +18,7 @@ from sglang_mm_resident._srt import seams, status
 from sglang_mm_resident._srt.tower import check, encoder, graphs, hooks, rules
 from sglang_mm_resident._srt.tower.families import TOWERS
 from sglang_mm_resident._state import grid_tables
-from sglang_mm_resident._state.frame_layout import Geometry
+from sglang_mm_resident._state.frame_layout import Geometry, Room
 from sglang_mm_resident.kernels import _backend
 
 GPU = torch.cuda.is_available()
@@ -136,8 +136,10 @@ def test_new_weights_take_effect_with_no_flush(family, in_place):
     for weight in source.parameters():
         weight.data = weight.data.flip(0)
     fresh = tower_models.stock(family, source, DTYPE)
+    captured = hooks._prepared[tower].graphs._graphs
     tower.load_state_dict(fresh.state_dict(), assign=not in_place)
     assert error(source, tower, BATCHES[1]) < ERROR
+    assert (hooks._prepared[tower].graphs._graphs is captured) == in_place
 
 
 class NoReads(TorchDispatchMode):
@@ -195,6 +197,12 @@ def test_tables_are_reused_within_their_bound(monkeypatch):
         assert cache.get(((4, 4),)) is favourite
         assert 0 < cache.bytes <= 4000
     assert cache.get(((2, 2),)) is not other
+
+
+def test_attention_covers_the_padding_too():
+    tables = grid_tables.build(Geometry(2, 4), ((2, 10),), Room(128, 3, 5), DEVICE)
+    assert tables.frame_bounds.tolist() == [0, 20, 128, 128]
+    assert tables.window_bounds.tolist() == [0, 16, 20, 84, 128, 128]
 
 
 def test_switched_off_stock_runs_and_still_keeps_frames_apart(monkeypatch):
