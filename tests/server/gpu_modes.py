@@ -6,7 +6,9 @@ from sglang_mm_resident._switches import MIXED
 
 SLOTS = 6
 # With one decode graph, every smaller batch is padded. The servers share a GPU.
+# Qwen3-VL would otherwise decode with FlashInfer, which not every host has.
 COMMON = (
+    *("--attention-backend", "fa3"),
     *("--max-running-requests", str(SLOTS), "--cuda-graph-bs-decode", str(SLOTS)),
     *("--max-total-tokens", "8192", "--mem-fraction-static", "0.97", "--decode-log-interval", "1"),
 )
