@@ -81,8 +81,9 @@ def _time(report: Report, cases: list[Case]) -> None:
     for family in MODELS:
         _rotary(report, family)
     for case, times in zip(cases, clocked, strict=True):
-        for name, call in case.calls.items():
-            times[name]["GPU"] = _kernel_time(call)
+        turns = [{name: _kernel_time(call) for name, call in case.calls.items()} for _ in range(3)]
+        for name in case.calls:
+            times[name]["GPU"] = statistics.median(turn[name] for turn in turns)
             row = {"case": case.name, "tower": name, **times[name]}
             report.tables.setdefault("Tower: milliseconds a call", []).append(row)
         ratio = times["ours"][case.judged] / times["SGLang"][case.judged]
@@ -110,13 +111,12 @@ def _host_and_wall(call: Call) -> tuple[float, float]:
     return 1e3 * (returned - begun), 1e3 * (time.perf_counter() - begun)
 
 
-def _kernel_time(call: Call, repeats: int = 3) -> float:
+def _kernel_time(call: Call) -> float:
     """The sum over kernels and copies, so a GPU that waits for the host is not counted."""
     with profile(activities=[ProfilerActivity.CUDA]) as profiled:
-        for _ in range(repeats):
-            call()
-            torch.cuda.synchronize()
-    return sum(each.self_device_time_total for each in profiled.key_averages()) / repeats / 1e3
+        call()
+        torch.cuda.synchronize()
+    return sum(each.self_device_time_total for each in profiled.key_averages()) / 1e3
 
 
 def _rotary(report: Report, family: str) -> None:

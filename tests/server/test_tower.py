@@ -30,10 +30,11 @@ def test_replayed_graphs_follow_a_weight_update(family, side, tmp_path):
         weight.data = weight.data.flip(0)
     model.save_pretrained(new)
     prompt = Prompt("Look:", Image(6 * side, 5 * side, 1), Image(2 * side, 3 * side, 2), "What?")
-    flags = [*COMMON, "--dtype", "float16", "--attention-backend", "fa3"]
+    flags = [*COMMON, "--dtype", "float16", "--attention-backend", "fa3", "--admin-api-key", "test"]
     with serve(old, [*flags, "--disable-prefill-cuda-graph"], timeout=400) as server:
         client.check(server, Judge(old, "float16"), prompt)
-        assert server.post("/update_weights_from_disk", {"model_path": str(new)}).json()["success"]
+        update, admin = {"model_path": str(new)}, {"Authorization": "Bearer test"}
+        assert server.post("/update_weights_from_disk", update, headers=admin).json()["success"]
         client.check(server, Judge(new, "float16"), prompt)
         tower = server.counters()["tower"]
     assert tower["graph_replays"] >= 2 and tower["eager_runs"] == 0
