@@ -30,7 +30,7 @@ def test_replayed_graphs_follow_a_weight_update(family, side, tmp_path):
         weight.data = weight.data.flip(0)
     model.save_pretrained(new)
     prompt = Prompt("Look:", Image(6 * side, 5 * side, 1), Image(2 * side, 3 * side, 2), "What?")
-    flags = [*COMMON, "--dtype", "float16", "--attention-backend", "fa3", "--admin-api-key", "test"]
+    flags = [*COMMON, "--dtype", "float16", "--admin-api-key", "test"]
     with serve(old, [*flags, "--disable-prefill-cuda-graph"], timeout=400) as server:
         client.check(server, Judge(old, "float16"), prompt)
         update, admin = {"model_path": str(new)}, {"Authorization": "Bearer test"}
