@@ -33,8 +33,8 @@ TARGETS = {
 }
 CHIPS = {
     "sm_80": Chip(108, 32),
-    "sm_90": Chip(132, 32),
-    "sm_100": Chip(148, 32),
+    "sm_90": Chip(132, 32, early_launch=True),
+    "sm_100": Chip(148, 32, early_launch=True),
     "gfx942": Chip(304, 64, amd=True),
 }
 NVIDIA_TARGETS = tuple(name for name, target in TARGETS.items() if target.backend == "cuda")

@@ -73,7 +73,7 @@ def test_each_mrope_target_can_be_missed(tokens, change, miss):
     ("change", "miss"),
     [
         ({}, None),
-        ({moe.SGLANG: 97}, "ours / SGLang's fastest"),
+        ({OURS: 106, moe.SGLANG_CUDA: 990}, "ours / SGLang's fastest"),
         ({moe.SGLANG_CUDA_TOLD: 92}, "told the mean / SGLang's fastest"),
         ({moe.SGLANG_CUDA: 899}, "speed-up"),
     ],

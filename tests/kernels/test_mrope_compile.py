@@ -85,6 +85,14 @@ def test_nvidia_code_has_no_spills_and_128_bit_accesses(built, name, target):
     assert "LDG.E.128" in code
 
 
+@pytest.mark.parametrize("target", ["sm_90", "sm_100"])
+@pytest.mark.parametrize("name", BUILDS)
+def test_no_access_precedes_the_wait_for_the_previous_kernel(built, name, target):
+    before, after = built[0][name, target].split("ACQBULK")
+    assert not re.search("LDG|STG|PREEXIT", before)
+    assert "LDG" in after
+
+
 @pytest.mark.parametrize("name", BUILDS)
 def test_amd_code_has_no_spills_and_128_bit_accesses(built, name):
     code = built[0][name, "gfx942"]

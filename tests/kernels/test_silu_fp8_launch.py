@@ -115,7 +115,7 @@ def test_expected_rows_size_the_grid_within_its_limits():
         (only,) = aot.capture(lambda: silu_mul_fp8_quant(x, counts, expected_rows=rows))
         return only.grid[1]
 
-    assert [workers(rows) for rows in (0, 300, 40_000, 10**12)] == [64, 64, 10_000, 65_535]
+    assert [workers(rows) for rows in (0, 300, 40_000, 10**12)] == [64, 75, 10_000, 65_535]
 
 
 def test_a_wrong_guess_at_the_rows_changes_no_value(device):

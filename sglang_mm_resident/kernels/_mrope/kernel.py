@@ -70,7 +70,7 @@ def mrope_kernel(
     Q_HEADS: tl.constexpr, K_HEADS: tl.constexpr, HEAD: tl.constexpr, PAIRS: tl.constexpr,
     AXES: tl.constexpr, RUN: tl.constexpr, NEOX: tl.constexpr, V_WIDTH: tl.constexpr,
     ROWS: tl.constexpr, PAIRS_PAD: tl.constexpr, SPANS: tl.constexpr, V_PAD: tl.constexpr,
-    K_FIRST: tl.constexpr,
+    K_FIRST: tl.constexpr, EARLY_LAUNCH: tl.constexpr,
 ):  # fmt: skip
     """SPANS has the first lane of each span, and how many of its lanes are in use."""
     HEADS: tl.constexpr = K_FIRST + K_HEADS
@@ -88,6 +88,11 @@ def mrope_kernel(
     WIDTH: tl.constexpr = PAIRS_PAD if NEOX else 2 * PAIRS_PAD
     lane = tl.broadcast_to(tl.arange(0, WIDTH)[None, :], (ROWS, WIDTH))
     offsets = row * HEAD + lane
+
+    if EARLY_LAUNCH:
+        # The kernel before this one may still be writing any input, so no load may precede this.
+        tl.extra.cuda.gdc_wait()
+        tl.extra.cuda.gdc_launch_dependents()
 
     # First, because cos and sin cannot be fetched until these arrive.
     positions = load_positions(positions + token * token_stride, axis_stride)

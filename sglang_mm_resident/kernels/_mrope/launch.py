@@ -86,10 +86,10 @@ def _tiles(
     options = {"num_warps": warps}
     if not chip.amd:
         # Without a generous register limit, NVIDIA's assembler saves registers by delaying loads.
-        options["maxnreg"] = 255
+        options |= {"maxnreg": 255, "launch_pdl": chip.early_launch}
     # Triton 3.6 cannot compile for AMD a tile that has heads of both q and k.
     k_first = g.q_heads + -g.q_heads % rows if chip.amd else g.q_heads
-    return (*constants, *padding, k_first), options
+    return (*constants, *padding, k_first, chip.early_launch), options
 
 
 def _spans(geometry: Geometry, width: int) -> tuple[tuple[int, int], ...]:

@@ -15,8 +15,6 @@ from sglang_mm_resident.kernels._silu_fp8.spec import LARGEST_CODE, SMALLEST_PEA
 _LANE_ELEMENTS = 8
 _FEWEST_WORKERS = 64
 _MOST_WORKERS = 65535  # CUDA's limit on a grid's second axis
-# A grid that the GPU runs in waves is faster only if there are at least this many.
-_FEWEST_WAVES = 8
 TABLE_NAME = "silu_mul_fp8"
 
 
@@ -24,9 +22,9 @@ TABLE_NAME = "silu_mul_fp8"
 @dataclass(frozen=True)
 class Settings:
     warps: int = 1
-    stages: int = 3
+    stages: int = 4
     # A block is one load by each thread. A program finds a row once for all of its blocks.
-    most_blocks: int = 4
+    most_blocks: int = 3
     # The size of the resident grid, whose programs all run at once and share whatever rows come.
     programs_per_multiprocessor: int = 8
     # When many rows are expected, the grid grows until a program has only this many. The GPU then
@@ -70,10 +68,8 @@ def launch(
     block_groups = settings.warps * chip.warp_lanes * _LANE_ELEMENTS // spec.group_size
     blocks, tiles = _tiling(-(-groups // block_groups), settings.most_blocks)
     resident = chip.multiprocessors * settings.programs_per_multiprocessor
-    workers = max(resident // tiles, _FEWEST_WORKERS)
     wanted = min(expected_rows, experts * tokens) // settings.rows_per_program
-    if wanted >= _FEWEST_WAVES * workers:
-        workers = wanted
+    workers = max(resident // tiles, wanted, _FEWEST_WORKERS)
     silu_mul_fp8_kernel[tiles, min(workers, experts * tokens, _MOST_WORKERS)](
         x,
         counts,
