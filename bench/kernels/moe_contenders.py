@@ -16,7 +16,8 @@ from .timing import Call
 GROUP_SIZE = 128
 OURS = "ours"
 SGLANG, SGLANG_CUDA = "SGLang Triton", "SGLang CUDA"
-# The server tells both of these how many rows to expect, where it knows, which sizes their grids.
+# Both can size their grids from the rows to expect. Our server always tells ours; stock tells its
+# own only with MXFP8 on Blackwell.
 OURS_TOLD, SGLANG_CUDA_TOLD = "ours, told the mean", "SGLang CUDA, told the mean"
 VLLM, VLLM_CUDA = "vLLM Triton", "vLLM CUDA"
 EVEN, SKEWED = "even", "skewed"

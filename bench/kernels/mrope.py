@@ -74,7 +74,7 @@ def gpu_targets(times: Times) -> Iterator[Target]:
 
 
 def time_after_projection(report: Report, token_counts: Sequence[int]) -> None:
-    """As in a model. A launch that gains back to back can still lose here."""
+    """Back to back, each launch of ours overlaps the last. In a model it follows a GEMM."""
     rows = report.tables["MRoPE after the qkv projection: microseconds added to it"] = []
     for shape in SHAPES:
         for tokens in token_counts:

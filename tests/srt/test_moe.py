@@ -35,6 +35,8 @@ ALPHA = {"gemm1_alpha": 1.702, "gemm1_clamp_limit": 3.0}
 def hooked(monkeypatch):
     monkeypatch.setenv(_switches.MOE.variable, "1")
     monkeypatch.setattr(deep_gemm, CALL_SITE, inspect.unwrap(getattr(deep_gemm, CALL_SITE)))
+    core = deep_gemm.DeepGemmRunnerCore
+    monkeypatch.setattr(core, "_run_masked_gemm", inspect.unwrap(core._run_masked_gemm))
     monkeypatch.setattr(HookRegistry, "_hooks", defaultdict(list))
     monkeypatch.setattr(HookRegistry, "_patched", set())
     monkeypatch.setattr(status, "counts", defaultdict(int))
@@ -92,7 +94,7 @@ def second_gemm_input(layer, x, counts):
 
     hidden_states = x.new_empty((*x.shape[:2], 128), dtype=torch.float8_e4m3fn)
     scales = x.new_empty((*x.shape[:2], 1), dtype=torch.int32)
-    masked = deep_gemm.DeepGemmRunnerInput(hidden_states, scales, True, counts, expected_m=1)
+    masked = deep_gemm.DeepGemmRunnerInput(hidden_states, scales, True, counts, expected_m=2)
     block_shape = layer.quant_config.weight_block_size
     weights = deep_gemm.DeepGemmMoeQuantInfo(
         layer.w13_weight, layer.w2_weight, use_fp8=True, block_shape=block_shape
@@ -117,7 +119,7 @@ def assert_same(ours, stocks, counts):
 
 
 def test_the_seam_holds_and_only_when_switched_on(monkeypatch):
-    assert len(moe.seams()) == 1 and seams.faults(moe.seams()) == []
+    assert len(moe.seams()) == 2 and seams.faults(moe.seams()) == []
     monkeypatch.delenv(_switches.MOE.variable)
     assert moe.seams() == []
 
@@ -181,7 +183,7 @@ def assert_left_to_stock(reason, *args, **options):
     def stock(*given_args, **given_options):
         return given_args, given_options
 
-    (seam,) = moe.seams()
+    seam, _ = moe.seams()
     assert seam.hook(stock, *args, **options) == (args, options)
     assert status.counts == {"moe.stock_calls": 1, f"moe.stock_reasons.{reason}": 1}
 
@@ -203,11 +205,17 @@ def test_other_calls_go_to_stock_and_are_counted(x, counts, reason, args, option
     assert_left_to_stock(reason, x, counts, *args, **options)
 
 
-@pytest.mark.parametrize(("tokens", "rows"), [(None, 0), (5, 40)])
-def test_the_kernel_is_told_how_many_rows_to_expect(monkeypatch, x, counts, tokens, rows):
-    monkeypatch.setattr(moe, "silu_mul_fp8_quant", lambda *_, expected_rows, **__: expected_rows)
-    assert moe._silu_mul_quant(None, x, counts, 128, topk=8, num_real_tokens=tokens) == rows
-    assert moe._silu_mul_quant(None, x, counts, 128, 8, num_real_tokens=tokens) == rows
+def test_the_kernel_is_told_as_many_rows_as_the_gemms_expect(monkeypatch, x, counts):
+    told, quantise = [], moe.silu_mul_fp8_quant
+
+    def recording(*args, **options):
+        told.append(options["expected_rows"])
+        return quantise(*args, **options)
+
+    monkeypatch.setattr(moe, "silu_mul_fp8_quant", recording)
+    second_gemm_input(moe_layer(), x, counts)
+    getattr(deep_gemm, CALL_SITE)(x, counts, 128, 2)
+    assert told == [2 * EXPERTS, 0]
 
 
 def test_a_device_without_triton_keeps_stocks_kernel(monkeypatch, x, counts):

@@ -3,6 +3,7 @@
 import importlib
 import logging
 from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -20,7 +21,7 @@ logger = logging.getLogger(__name__)
 
 _RUNNER_MODULE = "sglang.srt.layers.moe.moe_runner.deep_gemm"
 _ACTIVATION_OPTIONS = ("swiglu_limit", "swizzle", "gemm1_alpha", "gemm1_clamp_limit")
-# These size the grid, or ask for the fp32 arithmetic that we always use.
+# These size stock's grid, or ask for the fp32 arithmetic that we always use.
 _KNOWN_OPTIONS = {*_ACTIVATION_OPTIONS, "topk", "num_real_tokens", "silu_mul_keep_fp32"}
 
 _KERNEL_CALLS = status.Counter("moe.kernel_calls", "Calls of our SiLU + FP8 kernel")
@@ -39,13 +40,19 @@ _REASONS = status.Reasons(
 
 # One for the process, like the compiled kernels that it vouches for: a draft model shares both.
 _checked: set[Variant] = set()
+# SGLang tells the two GEMMs how many rows an expert should get, but not the activation between.
+_expected_mean: ContextVar[int] = ContextVar("expected_mean", default=0)
 
 
 def seams() -> list[Seam]:
     if not _switches.MOE.on:
         return []
     uses = ("gateup_output", "masked_m", "group_size", *_ACTIVATION_OPTIONS)
-    return [Seam(f"{_RUNNER_MODULE}._varlen_deep_gemm_silu_mul_quant", _silu_mul_quant, uses)]
+    gemms = f"{_RUNNER_MODULE}.DeepGemmRunnerCore._run_masked_gemm"
+    return [
+        Seam(f"{_RUNNER_MODULE}._varlen_deep_gemm_silu_mul_quant", _silu_mul_quant, uses),
+        Seam(gemms, _note_expected_mean, ("runner_input",)),
+    ]
 
 
 def prepare(runner: Any) -> None:
@@ -66,6 +73,17 @@ def prepare(runner: Any) -> None:
     if plans:
         cause = f"its experts need stock code ({', '.join(sorted(map(str, plans)))})"
     logger.warning("%s is on, but has no effect on this model: %s.", _switches.MOE.variable, cause)
+
+
+@torch.compiler.disable
+def _note_expected_mean(
+    original: Callable[..., torch.Tensor], core: Any, runner_input: Any, *args: Any, **kwargs: Any
+) -> torch.Tensor:
+    previous = _expected_mean.set(int(runner_input.expected_m or 0))
+    try:
+        return original(core, runner_input, *args, **kwargs)
+    finally:
+        _expected_mean.reset(previous)
 
 
 # Dynamo would guard on the counters and recompile at every call. The GEMMs on either side
@@ -91,9 +109,8 @@ def _silu_mul_quant(
         _REASONS.add(plan)
         return original(gateup_output, masked_m, group_size, *args, **options)
     _KERNEL_CALLS.add()
-    topk = args[0] if args else options.get("topk")
-    rows = (options.get("num_real_tokens") or 0) * (topk or 0)
-    return silu_mul_fp8_quant(gateup_output, masked_m, **vars(plan.spec), expected_rows=int(rows))
+    rows = _expected_mean.get() * plan.experts
+    return silu_mul_fp8_quant(gateup_output, masked_m, **vars(plan.spec), expected_rows=rows)
 
 
 def _plan(x: torch.Tensor, group_size: int, options: dict[str, Any]) -> Variant | str:
