@@ -63,14 +63,13 @@ class ResidentProcessor(QwenVLImageProcessor):
         library, counts = self._library, (len(given["image"]), len(given["video"]))
         if sum(counts) > MAX_ITEMS:
             raise Refusal("limit", f"{sum(counts)} images and videos; the limit is {MAX_ITEMS}.")
-        ids, *found = await asyncio.gather(
-            library.in_thread(self._token_ids, prompt, request, counts[0]),
-            *(
-                library.in_thread(self._identify, modality, index, data, request)
-                for modality, items in given.items()
-                for index, data in enumerate(items)
-            ),
-        )
+        lookups = [
+            library.in_thread(self._identify, modality, index, data, request)
+            for modality, items in given.items()
+            for index, data in enumerate(items)
+        ]
+        tokenizing = library.in_thread(self._token_ids, prompt, request, counts[0])
+        ids, found = await asyncio.gather(tokenizing, asyncio.gather(*lookups))
         runs = self._composer.find_runs(ids, *counts)
         if (tokens := sum(media.tokens for media in found)) > self.model_config.context_len:
             raise Refusal(
