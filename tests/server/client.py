@@ -17,7 +17,7 @@ MIXED = [
     TEXT,
     TWO_IMAGES,
     Prompt("Count: 1, 2,"),
-    Prompt(Image(140, 140, 3), "Why?"),
+    Prompt(Image(168, 140, 3), "Why?"),  # large enough to travel through shared memory
     Prompt("Tall", Image(84, 168, 4)),
     Prompt("Short"),
 ]

@@ -8,7 +8,7 @@ import torch
 from tests.server import client, kv_probe, plugins
 from tests.server.launching import NEWEST, TRITON
 
-SERVERS = {"qwen3-vl": TRITON, "qwen2.5-vl": NEWEST}
+SERVERS = {"qwen3-vl": TRITON, "qwen2.5-vl": NEWEST | {"SGLANG_MM_RESIDENT_MEDIA": "0"}}
 LAYERS = 2
 
 
@@ -40,6 +40,15 @@ def test_a_mixed_batch_agrees_with_transformers(server, family, judges):
     expected |= {"fused_kv": True, "fused_kv_calls": calls}
     assert counters["backend"] == "triton"
     assert expected.items() <= counters["rotary"].items()
+
+
+def test_media_takes_our_path_unless_switched_off(server, family, judges):
+    client.check(server, judges(family), client.TWO_IMAGES, 2)
+    media = server.counters()["media"]
+    if family == "qwen3-vl":
+        assert media["enabled"] and media["encoded_tokens"] and "stock_reasons" not in media
+    else:
+        assert media == {"enabled": False, "reason": "SGLANG_MM_RESIDENT_MEDIA is off"}
 
 
 def test_two_beam_searches_at_once(server, family, judges):
