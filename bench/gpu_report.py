@@ -27,7 +27,7 @@ from .serving.specs import positive
 
 ROOT = Path(__file__).parents[1]
 PARTS = ("tests", "kernels", "host-cost", "serving", "accuracy")
-_OPT_IN = (_switches.MIXED.variable, _switches.MOE.variable)
+_OPT_IN = (_switches.MOE.variable,)
 _VARIANTS = {"ours": dict.fromkeys(_OPT_IN, "0"), "ours-opt-in": dict.fromkeys(_OPT_IN, "1")}
 
 

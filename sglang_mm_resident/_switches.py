@@ -26,6 +26,11 @@ class Switch:
 
     value = on
 
+    @property
+    def asked_for(self) -> bool:
+        """Whether the user turned it on, as opposed to its default."""
+        return self.on and bool(os.environ.get(self.variable, "").strip())
+
 
 @dataclass(frozen=True)
 class Number:
@@ -56,7 +61,7 @@ PLUGIN = Switch("SGLANG_MM_RESIDENT", False, "Everything. Our launcher sets it, 
 ROTARY = Switch("SGLANG_MM_RESIDENT_ROTARY", True, "Our rotation kernel")
 FUSE_NORM = Switch("SGLANG_MM_RESIDENT_FUSE_NORM", True, "The q/k norm in that kernel")
 FUSE_KV = Switch("SGLANG_MM_RESIDENT_FUSE_KV", True, "The KV write in that kernel")
-MIXED = Switch("SGLANG_MM_RESIDENT_MIXED", False, "Prefill in small pieces inside decode steps")
+MIXED = Switch("SGLANG_MM_RESIDENT_MIXED", True, "Prefill in small pieces inside decode steps")
 MOE = Switch("SGLANG_MM_RESIDENT_MOE", False, "The SiLU + FP8 kernel for MoE layers")
 MEDIA = Switch("SGLANG_MM_RESIDENT_MEDIA", True, "Each image decoded, uploaded and encoded once")
 TOWER = Switch("SGLANG_MM_RESIDENT_TOWER", True, "The vision tower's fused kernels and graphs")

@@ -16,7 +16,8 @@ _MOST_MARKER_TOKENS = 8
 
 def _overlaps(workload: Workload) -> bool:
     """Whether some requests are sure to arrive while others decode."""
-    return workload.concurrency != 1 and workload.prompts > (workload.concurrency or 8)
+    queued = workload.concurrency != 1 and workload.prompts > (workload.concurrency or 8)
+    return queued and not workload.paced
 
 
 @dataclass(frozen=True)

@@ -87,9 +87,10 @@ def _of_workload(results: Results, workload: Workload) -> Iterator[Target]:
     for server in results.setup.servers[2:]:
         if server.stock and workload.media and not workload.paced:
             yield from ratio(OURS, server.name, 1)
-        if server.env.get(MIXED) == "1" and workload.preset == "image-720p":
-            yield from ratio(server.name, OURS, even if workload.paced else 1)
-            measured = list(results.measured(workload, server.name).values())
+        if (switch := server.env.get(MIXED)) and workload.preset == "image-720p":
+            mixed, unmixed = (OURS, server.name) if switch == "0" else (server.name, OURS)
+            yield from ratio(mixed, unmixed, even if workload.paced else 1)
+            measured = list(results.measured(workload, mixed).values())
             if gap := stats.average(LONGEST_GAP, measured):
-                name = f"{workload.name}, {LONGEST_GAP.name} in ms, {server.name}"
+                name = f"{workload.name}, {LONGEST_GAP.name} in ms, {mixed}"
                 yield Target(name, gap, _LONGEST_GAP_MS)

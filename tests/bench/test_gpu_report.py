@@ -87,7 +87,7 @@ def test_the_plan_compares_with_and_without_the_opt_in_features(tmp_path, monkey
         serving = serving_cli.parse(words[2:])
         assert (serving.preset, serving.rounds) == ([("sharegpt", {})], 3)
         assert serving.server_flags == ["--tp", "2"]
-        assert env == {"SGLANG_MM_RESIDENT_MIXED": value, "SGLANG_MM_RESIDENT_MOE": value}
+        assert env == {"SGLANG_MM_RESIDENT_MOE": value}
     compared = [accuracy_cli._parser().parse_args(words[2:]) for words, _ in calls[8:]]
     assert [(each.a.name, each.b.name) for each in compared] == [
         ("gsm8k-stock.jsonl", "gsm8k-ours.jsonl"),

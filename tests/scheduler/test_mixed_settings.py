@@ -84,3 +84,28 @@ def test_a_conflict_turns_it_off_with_a_reason(resolve, conflict, reason):
     args, config = resolve(**conflict)
     assert not config.enable_mixed_chunk
     assert settings.why_not_in_worker(args) == reason
+
+
+def test_unasked_it_is_on_where_we_measured_it(resolve, monkeypatch):
+    monkeypatch.delenv(settings.MIXED.variable)
+    args, config = resolve()
+    assert config.enable_mixed_chunk
+    assert settings.why_not_in_worker(args) is None
+
+
+@pytest.mark.parametrize(
+    ("flags", "machine", "reason"),
+    [
+        ((), {"device": "cpu"}, "no CUDA graphs"),
+        ((), {"decode_attention_backend": "flashinfer"}, "other than fa3"),
+        ((), {"tp_size": 2}, "--tp-size"),
+        (("--chunked-prefill-size", "4096"), {}, "--chunked-prefill-size is set"),
+        (("--prefill-decode-interval", "0"), {}, "--prefill-decode-interval is set"),
+    ],
+)
+def test_elsewhere_it_has_to_be_asked_for(resolve, monkeypatch, flags, machine, reason):
+    assert resolve(*flags, **machine)[1].enable_mixed_chunk
+    monkeypatch.delenv(settings.MIXED.variable)
+    args, config = resolve(*flags, **machine)
+    assert not config.enable_mixed_chunk
+    assert reason in settings.why_not_in_worker(args)

@@ -15,8 +15,7 @@ COMMON = (
 RETRACT = {"SGLANG_TEST_RETRACT": "1", "SGLANG_TEST_RETRACT_INTERVAL": "7"}
 SMALL_STEPS = ("--cuda-graph-max-bs-prefill", "32")
 BREAKABLE = ("--cuda-graph-backend-prefill", "breakable", "--cuda-graph-bs-prefill")
-# Autotuning takes minutes, and only picks among matrix products.
-COMPILE = ("--enable-torch-compile",), {"SGLANG_TORCH_COMPILE_MODE": "default"}
+MANY_SLOTS = ("--max-running-requests", "256", "--cuda-graph-bs-decode", str(SLOTS), "256")
 
 
 @dataclass(frozen=True)
@@ -46,10 +45,8 @@ MODES = {
     "prefill-graphs": Mode("qwen3-vl", "bfloat16", (*BREAKABLE, "16", "32", "64", "128"), RETRACT),
     "mixed-qwen2.5": Mode("qwen2.5-vl", "bfloat16", SMALL_STEPS, RETRACT | {MIXED.variable: "1"}),
     "mixed-qwen3": Mode("qwen3-vl", "float16", SMALL_STEPS, RETRACT | {MIXED.variable: "1"}),
-    "compile-qwen2.5": Mode("qwen2.5-vl", "float16", *COMPILE),
-    "compile-qwen3": Mode(
-        "qwen3-vl", "float16", ("--disable-prefill-cuda-graph", *COMPILE[0]), COMPILE[1]
-    ),
+    "default": Mode("qwen3-vl", "bfloat16", MANY_SLOTS),
+    "unmixed": Mode("qwen2.5-vl", "float16", env=RETRACT | {MIXED.variable: "0"}),
     "draft-chain": Mode("qwen2.5-vl", "float16", speculation(1), {MIXED.variable: "1"}),
     "draft-tree": Mode("qwen2.5-vl", "float16", speculation(2)),
 }

@@ -90,7 +90,7 @@ def test_every_token_agrees_with_transformers(server, judge, name):
         client.assert_nothing_left_to_stock(server)
         counters = server.counters()
         assert counters["backend"] == "triton"
-        assert counters["rotary"]["fused_kv"] == ("--enable-torch-compile" not in mode.flags)
+        assert counters["rotary"]["fused_kv"]
 
 
 @modes("prefill-graphs")
@@ -113,9 +113,18 @@ def test_mixed_steps_replay_and_agree_with_transformers(server, judge, name):
     assert any(reply["meta_info"]["num_retractions"] for reply in replies)
 
 
+@modes("default")
+def test_a_launch_with_no_switch_mixes(server, judge, name):
+    before = server.counters()["mixed"]["replayed_steps"]
+    check(server, judge, prompts(MODES[name].family, seed=4), return_logprob=False)
+    assert server.counters()["mixed"]["replayed_steps"] > before
+
+
 @modes("draft")
 def test_speculation_takes_its_positions_from_the_pool(server, judge, name):
-    client.check(server, judge, client.ONE_IMAGE)
+    """The second prompt finds the start of the first cached, so its prefill begins at its image."""
+    for seed in (5, 6):
+        client.check(server, judge, Prompt("Again:", Image(112, 112, seed), "What is it?"))
     counters = server.counters()
     assert {"decode", "target_verify", "draft_extend_v2"} <= counters["steps_by_mode"].keys()
     assert not counters["mixed"]["enabled"]

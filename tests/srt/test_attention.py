@@ -10,6 +10,7 @@ from sglang.srt.model_executor.runner_utils.prefill_graph import prefill_graph_s
 from sglang.srt.runtime_context import get_exec, get_observability, get_parallel
 
 from sglang_mm_resident._srt.rotary import fusion_rules as attention_rules
+from sglang_mm_resident._srt.rotary import rules
 from sglang_mm_resident._switches import FUSE_KV, FUSE_NORM
 from sglang_mm_resident.kernels._launcher import PerLayout
 from sglang_mm_resident.kernels._mrope.spec import Tensors
@@ -184,6 +185,11 @@ def unknown_version(rig, monkeypatch, _):
     monkeypatch.setattr(attention_rules, "SUPPORTED_SGLANG", ())
 
 
+def compiling_off_cuda(rig, monkeypatch, request):
+    monkeypatch.setattr(rules, "refuse_torch_compile", lambda runner: None)
+    enter(request, get_exec().graph.override(enable_torch_compile=True))
+
+
 def pool(**options):
     def arrange(rig, *_):
         rig.token_to_kv_pool = Rig("qwen3", torch.device(rig.device), **options).token_to_kv_pool
@@ -209,7 +215,7 @@ NO_KV_WRITE = {
     "KV scales": setting("layer.attn.v_scale", 2.0),
     "backend trtllm_mha": setting("decode_attention_backend_str", "trtllm_mha"),
     "context parallelism": flag(get_parallel, dcp_enabled=True),
-    "--enable-torch-compile": flag(lambda: get_exec().graph, enable_torch_compile=True),
+    "--enable-torch-compile": compiling_off_cuda,
 }
 
 

@@ -30,12 +30,13 @@ def front_seams() -> list[Seam]:
 
 
 def seams() -> list[Seam]:
-    from sglang_mm_resident._srt.media import scheduler
+    from sglang_mm_resident._srt.media import draft, scheduler
 
-    return scheduler.seams() if MEDIA.on else []
+    return [*scheduler.seams(), *draft.seams()] if MEDIA.on else []
 
 
 def prepare(runner: Any) -> None:
-    from sglang_mm_resident._srt.media import scheduler
+    from sglang_mm_resident._srt.media import draft, scheduler
 
     scheduler.prepare(runner)
+    draft.prepare(runner)

@@ -23,5 +23,5 @@ def prepare(runner: Any) -> None:
     if runner.is_draft_worker:
         return
     reason = settings.why_not_in_worker(runner.server_args)
-    if status.decide("mixed", reason, log=MIXED.on):
+    if status.decide("mixed", reason, log=MIXED.asked_for):
         steps.start(runner, settings.step_tokens(runner.server_args))

@@ -25,6 +25,15 @@ _CONFLICTING_FLAGS = (
     *("enable_hisparse", "enable_kv_cache_sharding", "enable_unified_memory", "enable_mis"),
     *("training_free_loop", "is_embedding"),
 )
+# Any of these says that the user has tuned prefill.
+_PREFILL_FLAGS = (
+    *("chunked_prefill_size", "enable_mixed_chunk", "prefill_decode_interval", "cuda_graph_config"),
+    *("cuda_graph_backend_prefill", "cuda_graph_bs_prefill", "cuda_graph_max_bs_prefill"),
+    *("disable_prefill_cuda_graph", "enable_prefill_delayer"),
+)
+_UNMEASURED_FLAGS = ("enable_lora", "lora_paths", "enable_hierarchical_cache", "cpu_offload_gb")
+# Each slot holds a page table as long as the context.
+_MOST_GRAPH_SLOTS = 512
 
 
 def register() -> None:
@@ -50,14 +59,36 @@ def why_not(server_args: Any) -> str | None:
         return "prefill and decode run on separate nodes"
     if config.chunked_prefill_size <= 0:
         return "chunked prefill is off"
+    if not MIXED.asked_for and (cause := _why_not_by_default(server_args, config)):
+        return f"{cause}, so it takes {MIXED.variable}=1"
+    return None
+
+
+def _why_not_by_default(server_args: Any, config: Any) -> str | None:
+    """Unasked, it runs only in the setting where we measured a gain."""
+    model = overrides.model_config_of(server_args)
+    if (
+        _graph_backend(config) != Backend.FULL
+        or overrides.attention_backends_of(config)[1] != "fa3"
+    ):
+        return "the server has no CUDA graphs, or an attention backend other than fa3"
+    if model.hf_config.model_type.endswith("_moe") or model.quantization:
+        return "the model is quantised or has experts"
+    if config.tp_size > 1 or config.page_size > 1 or config.kv_cache_dtype != "auto":
+        return "--tp-size, --page-size or --kv-cache-dtype is set"
+    # The record itself still holds what the user typed.
+    for name in (*_PREFILL_FLAGS, *_UNMEASURED_FLAGS):
+        value = getattr(server_args, name)
+        if value or (name == "prefill_decode_interval" and value is not None):
+            return f"--{name.replace('_', '-')} is set"
     return None
 
 
 def why_not_in_worker(server_args: Any) -> str | None:
-    reason = why_not(server_args)
-    if reason is None and not overrides.resolving_view(server_args).enable_mixed_chunk:
-        return "the server's arguments were resolved before our plugin was loaded"
-    return reason
+    """A worker follows what the launcher decided."""
+    if any(source == MIXED.variable for source, _ in server_args._resolved_overrides):
+        return None
+    return why_not(server_args) or "the arguments were resolved before our plugin was loaded"
 
 
 def step_tokens(server_args: Any) -> int:
@@ -77,7 +108,6 @@ def _resolve(server_args: Any, previous: Callable[[Any], None]) -> None:
     kept = [f"the prefill graphs' {key}" for key in sorted(given & ours.keys())]
     changes = {key: value for key, value in ours.items() if key not in given}
     settings = {"cuda_graph_config": with_phase(config.cuda_graph_config, Phase.PREFILL, **changes)}
-    # The record itself still holds what the user typed.
     if server_args.prefill_decode_interval is None:
         settings["prefill_decode_interval"] = 0
     else:
@@ -103,7 +133,7 @@ def _prefill_graphs(config: Any, given: set[str]) -> dict[str, Any]:
         "backend": _graph_backend(config),
         "max_bs": tokens,
         "bs": [*(size for size in sizes if size < tokens), tokens],
-        "full_prefill_max_req": graphs.decode.max_bs,
+        "full_prefill_max_req": min(graphs.decode.max_bs, _MOST_GRAPH_SLOTS),
     }
 
 

@@ -81,6 +81,7 @@ def _hide_decode_media(
 ) -> None:
     """Stock would walk each decode row's images, to find that none is in this step."""
     original(forward_batch, model_runner, batch)
-    if batch.forward_mode.is_mixed() and batch.decoding_reqs and forward_batch.mm_inputs:
+    mixed = batch.forward_mode.is_mixed() and hasattr(model_runner, "mm_resident_pace")
+    if mixed and batch.decoding_reqs and forward_batch.mm_inputs:
         rows = len(batch.decoding_reqs)
         forward_batch.mm_inputs = forward_batch.mm_inputs[:-rows] + [None] * rows

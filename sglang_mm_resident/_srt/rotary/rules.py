@@ -3,8 +3,10 @@
 from typing import Any
 
 import torch
+from sglang.srt.runtime_context import get_exec
 
 from sglang_mm_resident import _switches
+from sglang_mm_resident._errors import LaunchError
 from sglang_mm_resident._srt import status
 
 CALL_REASONS = status.Reasons(
@@ -14,6 +16,16 @@ CALL_REASONS = status.Reasons(
     strides="q or k cannot be rotated in place",
     unchecked="its head counts or dtype were not checked at start-up",
 )
+
+
+def refuse_torch_compile(runner: Any) -> None:
+    """Leaving it to stock would not help: the answers are as wrong there."""
+    compiles = get_exec().graph.enable_torch_compile and runner.device == "cuda"
+    if compiles and runner.model_config.model_is_mrope:
+        raise LaunchError(
+            "Remove --enable-torch-compile. On a GPU, SGLang's compiled decode graphs gave wrong "
+            "answers for an MRoPE model, with or without this plugin: see docs/fusion.md."
+        )
 
 
 def why_not_model(runner: Any, layers: list[Any]) -> str | None:
