@@ -60,7 +60,7 @@ def make_job(draw: random.Random, logprobs: bool) -> Job:
     for _ in range(2 if kind in BAD_INPUT else draw.choice((0, 1, 1, 2))):
         # Half of the images are among twenty favourites.
         seed = draw.randrange(20 if draw.random() < 0.5 else 2**31)
-        width, height = random.Random(seed).choices(range(50, 220), k=2)
+        width, height = random.Random(seed).choices(range(80, 260), k=2)
         parts += [Image(width, height, seed), "and" * draw.randint(0, 4)]
     prompt = Prompt(*parts, "x" * 600 * (kind == "too long"))
     body = prompt.generate_body(300 if kind == "aborted" else draw.randint(1, 16))

@@ -77,7 +77,9 @@ def test_parallel_samples(server, judge):
     replies = generate(server, ONE_IMAGE, sampling={"n": 3, "temperature": 1.0})
     assert len({tuple(generated(reply)[0]) for reply in replies}) == 3
     for reply in replies:
-        assert client.verdict(judge, ONE_IMAGE, reply).logprob_error < FP32_TOLERANCE
+        tokens, logprobs = generated(reply)  # sampled, so not the judge's own choices
+        right = judge.logprobs([judge.encode(ONE_IMAGE), tokens])[range(len(tokens)), tokens]
+        assert logprobs == pytest.approx(right.tolist(), abs=FP32_TOLERANCE)
 
 
 def test_beam_search(server, judge):
