@@ -45,25 +45,29 @@ def seams() -> list[Seam]:
 
 
 def prepare(runner: Any) -> None:
-    # A draft model encodes nothing, and neither does a later pipeline stage.
-    if runner.is_draft_worker or not runner.pp_group.is_first_rank:
-        return
+    if not runner.pp_group.is_first_rank:
+        return  # a later pipeline stage encodes nothing
     for counter in (resident.CALLS, resident.REPLAYS, resident.EAGER):
         counter.add(0)
     tower = next((m for m in runner.model.modules() if isinstance(m, TOWERS)), None)
-    if tower is None:
+    if runner.is_draft_worker:
+        # Only a standalone draft runs a tower of its own. It gets no graphs, to spare memory.
+        encodes = tower is not None and runner.spec_algorithm.is_standalone()
+        if encodes and not (rules.why_not_on_this_server() or rules.why_not(tower)):
+            _prepared[tower] = start(tower, graphs=False)
+    elif tower is None:
         status.decide("tower", "the model has no Qwen-VL vision tower", log=False)
     elif status.decide("tower", rules.why_not_on_this_server() or rules.why_not(tower)):
         _prepared[tower] = start(tower)
 
 
 @torch.no_grad()
-def start(tower: Any) -> ResidentTower:
+def start(tower: Any, graphs: bool = True) -> ResidentTower:
     """Checks and compiles the kernels, and captures the graphs."""
     ours = ResidentTower(tower)
     check.check_kernels(ours.encoder)
     if tower.device.type == "cuda":
         check.warm(ours.encoder)
-    if status.decide("tower.graphs", rules.why_no_graphs(tower), log=False):
+    if graphs and status.decide("tower.graphs", rules.why_no_graphs(tower), log=False):
         ours.graphs = check.checked_graphs(ours.encoder)
     return ours
