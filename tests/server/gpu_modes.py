@@ -15,6 +15,8 @@ COMMON = (
 RETRACT = {"SGLANG_TEST_RETRACT": "1", "SGLANG_TEST_RETRACT_INTERVAL": "7"}
 SMALL_STEPS = ("--cuda-graph-max-bs-prefill", "32")
 BREAKABLE = ("--cuda-graph-backend-prefill", "breakable", "--cuda-graph-bs-prefill")
+# Autotuning takes minutes, and only picks among matrix products.
+COMPILE = ("--enable-torch-compile",), {"SGLANG_TORCH_COMPILE_MODE": "default"}
 MANY_SLOTS = ("--max-running-requests", "256", "--cuda-graph-bs-decode", str(SLOTS), "256")
 
 
@@ -47,6 +49,7 @@ MODES = {
     "mixed-qwen3": Mode("qwen3-vl", "float16", SMALL_STEPS, RETRACT | {MIXED.variable: "1"}),
     "default": Mode("qwen3-vl", "bfloat16", MANY_SLOTS),
     "unmixed": Mode("qwen2.5-vl", "float16", env=RETRACT | {MIXED.variable: "0"}),
+    "compile": Mode("qwen2.5-vl", "float16", *COMPILE),
     "draft-chain": Mode("qwen2.5-vl", "float16", speculation(1), {MIXED.variable: "1"}),
     "draft-tree": Mode("qwen2.5-vl", "float16", speculation(2)),
 }

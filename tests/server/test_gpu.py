@@ -90,7 +90,7 @@ def test_every_token_agrees_with_transformers(server, judge, name):
         client.assert_nothing_left_to_stock(server)
         counters = server.counters()
         assert counters["backend"] == "triton"
-        assert counters["rotary"]["fused_kv"]
+        assert counters["rotary"]["fused_kv"] == (name != "compile")
 
 
 @modes("prefill-graphs")

@@ -186,7 +186,7 @@ def unknown_version(rig, monkeypatch, _):
 
 
 def compiling_off_cuda(rig, monkeypatch, request):
-    monkeypatch.setattr(rules, "refuse_torch_compile", lambda runner: None)
+    monkeypatch.setattr(rules, "why_not_model", lambda *_: None)
     enter(request, get_exec().graph.override(enable_torch_compile=True))
 
 

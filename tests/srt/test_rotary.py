@@ -1,7 +1,9 @@
 """The rotary hooks, called directly on SGLang's modules and judged by SGLang's own code."""
 
+import gc
 import inspect
 import logging
+import weakref
 
 import pytest
 import torch
@@ -92,14 +94,16 @@ def test_start_up_casts_the_cache_only_for_a_fused_layer(family, device, monkeyp
 
 
 @pytest.mark.parametrize("ours", ["1", "0"])
-def test_torch_compile_is_refused_on_a_gpu_whoever_rotates(ours, device, monkeypatch):
+def test_the_table_that_compiled_graphs_read_outlives_stocks_cast(ours, device, monkeypatch):
     monkeypatch.setenv(_switches.ROTARY.variable, ours)
-    rig = Rig("qwen2", device)
-    rig.device = "cuda"
+    rig = Rig("qwen2", device, torch.bfloat16)
+    rope = rig.layer.rotary_emb.float()
     with get_exec().graph.override(enable_torch_compile=True):
-        with pytest.raises(LaunchError, match="Remove --enable-torch-compile"):
-            rig.prepared()
-        rig.on_stock()  # a model without MRoPE
+        rig.prepared()
+    captured = weakref.ref(rope.cos_sin_cache)
+    rope._match_cos_sin_cache_dtype(rig.inputs()["hidden_states"])
+    gc.collect()
+    assert captured() is not None
 
 
 def test_torch_compile_traces_our_op_once(device):

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from sglang.srt.layers.radix_attention import RadixAttention
 from sglang.srt.layers.rotary_embedding.mrope import Ernie4_5_VLRotaryEmbedding, MRotaryEmbedding
+from sglang.srt.runtime_context import get_exec
 
 from sglang_mm_resident import _switches
 from sglang_mm_resident._srt import selfcheck, status
@@ -35,6 +36,8 @@ class Adoption:
     checked: frozenset[tuple[Any, ...]] = frozenset()
     # Set for the one call that finds out whether this device reaches our hook.
     probing: bool = False
+    # The table that compiled graphs capture. See `_hold_table`.
+    compiled_table: torch.Tensor | None = None
 
 
 def seams() -> list[Seam]:
@@ -120,12 +123,12 @@ def section_of(runner: Any) -> str:
 
 def prepare(runner: Any) -> None:
     """Checks, and so compiles, the kernel for every attention layer's shape."""
-    rules.refuse_torch_compile(runner)
     _KERNEL_CALLS.add(0)
     _STOCK_CALLS.add(0)
     for module in runner.model.modules():
         if isinstance(module, MRotaryEmbedding):
             vars(module).setdefault("mm_resident", Adoption())  # a draft may share the module
+            _hold_table(module)
     layers = list(attention_layers(runner.model))
     reason = rules.why_not_model(runner, layers) or _adopt(runner, layers)
     section = section_of(runner)
@@ -134,6 +137,16 @@ def prepare(runner: Any) -> None:
         status.facts[f"{section}.reason"] = reason
         if runner.model_config.model_is_mrope:
             logger.info("mm_resident: stock code rotates q and k: %s", reason)
+
+
+def _hold_table(rotary: MRotaryEmbedding) -> None:
+    """Under torch.compile, graphs capture the fp32 table, as the plain-torch route casts nothing.
+
+    The first eager call then replaces it with a cast copy. Unless we hold on to it, its memory is
+    reused while the graphs still read it. That holds whoever rotates.
+    """
+    if get_exec().graph.enable_torch_compile and rotary.mm_resident.compiled_table is None:
+        rotary.mm_resident.compiled_table = rotary.cos_sin_cache
 
 
 def attention_layers(model: torch.nn.Module) -> Iterator[Any]:

@@ -6,7 +6,6 @@ import torch
 from sglang.srt.runtime_context import get_exec
 
 from sglang_mm_resident import _switches
-from sglang_mm_resident._errors import LaunchError
 from sglang_mm_resident._srt import status
 
 CALL_REASONS = status.Reasons(
@@ -18,21 +17,13 @@ CALL_REASONS = status.Reasons(
 )
 
 
-def refuse_torch_compile(runner: Any) -> None:
-    """Leaving it to stock would not help: the answers are as wrong there."""
-    compiles = get_exec().graph.enable_torch_compile and runner.device == "cuda"
-    if compiles and runner.model_config.model_is_mrope:
-        raise LaunchError(
-            "Remove --enable-torch-compile. On a GPU, SGLang's compiled decode graphs gave wrong "
-            "answers for an MRoPE model, with or without this plugin: see docs/fusion.md."
-        )
-
-
 def why_not_model(runner: Any, layers: list[Any]) -> str | None:
     if not runner.model_config.model_is_mrope:
         return "the model does not use MRoPE"
     if not _switches.ROTARY.on:
         return f"{_switches.ROTARY.variable} is off"
+    if get_exec().graph.enable_torch_compile and runner.device == "cuda":
+        return "--enable-torch-compile gave wrong answers with our op in its graphs"
     if not layers or not all(layer.rotary_emb.mrope_section for layer in layers):
         return f"no attention layer of {type(runner.model).__name__} uses SGLang's MRoPE module"
     for layer in layers:
