@@ -1,5 +1,6 @@
 """One tower as we run it: grids in, embeddings out."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -14,6 +15,18 @@ CALLS = status.Counter("tower.calls", "Calls of the vision tower that ran our co
 REPLAYS = status.Counter("tower.graph_replays", "Runs of frames that replayed a CUDA graph")
 EAGER = status.Counter("tower.eager_runs", "Runs of frames that were launched kernel by kernel")
 TABLE_BYTES = status.Level("tower.table_bytes", "Device memory that holds tables of recent grids")
+# SGLang's sdpa backend masks every pair of a run's patches, so its time grows with their square.
+_MASKED_ROWS = 512
+
+
+def _short_runs(frames: Frames) -> Iterator[Frames]:
+    start = rows = 0
+    for index, (height, width) in enumerate(frames):
+        if rows and rows + height * width > _MASKED_ROWS:
+            yield frames[start:index]
+            start, rows = index, 0
+        rows += height * width
+    yield frames[start:]
 
 
 class ResidentTower:
@@ -21,6 +34,7 @@ class ResidentTower:
         self.encoder = Encoder(tower)
         self.graphs: Graphs | None = None
         self._device, self._dtype = tower.device, tower.dtype
+        self._masks = tower.blocks[0].attn.qkv_backend_name == "sdpa"
         self._tables = TableCache(self.encoder.geometry, tower.device)
 
     @torch.no_grad()
@@ -31,6 +45,8 @@ class ResidentTower:
         if self.graphs:
             self.graphs.follow_weights()
             runs = self.graphs.split(frames)
+        elif self._masks:
+            runs = [(run, None) for run in _short_runs(frames)]
         geometry, sizes = self.encoder.geometry, [count_rows(run) for run, _ in runs]
         unit, out, done = geometry.merge**2, None, 0
         for (run, room), part in zip(runs, patches.split(sizes), strict=True):
