@@ -1,3 +1,3 @@
-"""Device-resident MRoPE positions and lean Triton kernels for SGLang."""
+"""Keeps a vision-language request's pixels, embeddings and positions on the device, in SGLang."""
 
 __version__ = "0.2.0"
