@@ -52,8 +52,9 @@ def prepare(runner: Any) -> None:
     tower = next((m for m in runner.model.modules() if isinstance(m, TOWERS)), None)
     if runner.is_draft_worker:
         # Only a standalone draft runs a tower of its own. It gets no graphs, to spare memory.
-        encodes = tower is not None and runner.spec_algorithm.is_standalone()
-        if encodes and not (rules.why_not_on_this_server() or rules.why_not(tower)):
+        if tower is None or not runner.spec_algorithm.is_standalone():
+            return
+        if not (rules.why_not_on_this_server() or rules.why_not(tower)):
             _prepared[tower] = start(tower, graphs=False)
     elif tower is None:
         status.decide("tower", "the model has no Qwen-VL vision tower", log=False)
