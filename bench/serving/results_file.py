@@ -10,6 +10,7 @@ from pydantic import ValidationError
 
 from ..errors import BenchError
 from . import version_1
+from .json_file import read_json
 from .results import Results, Setup
 
 FORMAT = "sglang-mm-resident/serving"
@@ -17,12 +18,7 @@ VERSION = 2
 
 
 def read(path: Path) -> Results:
-    try:
-        document = json.loads(path.read_bytes())
-    except OSError as error:
-        raise BenchError(f"cannot read {path}: {error.strerror}") from error
-    except (ValueError, RecursionError) as error:
-        raise BenchError(f"{path} is damaged, or is not JSON: {error}") from error
+    document = read_json(path, "is damaged, or is not JSON")
     if not isinstance(document, dict) or document.get("format") != FORMAT:
         raise BenchError(f"{path} is not a results file of bench.serving")
     if (version := document.get("version")) not in (1, VERSION):

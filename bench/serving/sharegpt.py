@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import BenchError
+from .json_file import read_json
 
 # The file that SGLang's load generator would download.
 REPO = "anon8231489123/ShareGPT_Vicuna_unfiltered"
@@ -45,12 +46,7 @@ def _download() -> Path:
 
 
 def _entries(path: Path) -> list[Any]:
-    try:
-        entries = json.loads(path.read_bytes())
-    except OSError as error:
-        raise BenchError(f"cannot read {path}: {error.strerror}") from error
-    except (ValueError, RecursionError) as error:
-        raise BenchError(f"{path} is not one JSON list of conversations: {error}") from error
+    entries = read_json(path, "is not one JSON list of conversations")
     if not isinstance(entries, list):
         raise BenchError(f"{path} should be a JSON list of entries like {_FORM}")
     return entries
