@@ -29,8 +29,9 @@ class ResidentProcessor(QwenVLImageProcessor):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        # Stock changes its tokenizer's padding between calls, from other threads.
-        self._own_tokenizer = copy.deepcopy(self._tokenizer)
+        # Other threads change the main tokenizer's padding. SGLang 1.0.1 keeps a copy for this.
+        spare = getattr(self, "_image_prompt_tokenizer", None)
+        self._own_tokenizer = copy.deepcopy(self._tokenizer) if spare is None else spare
         self._composer = Composer(self.hf_config, self._own_tokenizer)
         settings = {"image": self.image_config, "video": self.video_config}
         self._recipes = check.recipes(self._processor, settings)
@@ -154,11 +155,9 @@ def _flat(data: Any) -> list[Any]:
 
 def _choose(original: Callable[..., Any], hf_config: Any, model_config: Any = None) -> Any:
     stock = original(hf_config, model_config)
-    if model_config is None or stock is None:
+    if stock is not QwenVLImageProcessor or not model_config or rules.why_not_model(model_config):
         return stock
-    if stock is QwenVLImageProcessor and not rules.why_not_model(model_config):
-        return type("ResidentProcessor", (ResidentProcessor,), {"model_config": model_config})
-    return stock
+    return type("ResidentProcessor", (ResidentProcessor,), {"model_config": model_config})
 
 
 def _count_other_models(
