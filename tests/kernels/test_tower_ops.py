@@ -1,7 +1,5 @@
 """The vision tower's kernels and their twins, against float64 formulas."""
 
-import itertools
-
 import pytest
 import torch
 
@@ -57,17 +55,21 @@ def test_rotary_turns_q_and_k_and_leaves_v(op, shape, dtype, device):
 @dtypes
 @pytest.mark.parametrize("op", [add_norm, add_norm_twin])
 @pytest.mark.parametrize("shape", [(3, 1280), (3, 1152), (37, 64), (1, 50)], ids=str)
-@pytest.mark.parametrize(("adds", "centres"), list(itertools.product((True, False), repeat=2)))
-def test_add_norm_follows_the_formula(op, shape, adds, centres, dtype, device):
+@pytest.mark.parametrize(("adds", "shifts"), [(True, False), (False, True), (False, False)])
+@pytest.mark.parametrize("centres", [True, False])
+def test_add_norm_follows_the_formula(op, shape, adds, shifts, centres, dtype, device):
     residual, update = (torch.randn(2, *shape) + 2).to(dtype)
     weight, bias = torch.randn(2, shape[1]).to(dtype)
     guards = Guards(device)
     summed = guards(residual)
     given = (update if adds else None, weight, bias if centres else None)
-    got = op(summed, *(x if x is None else fenced(x, device) for x in given), 0.25)
+    offset = torch.randn(shape[1])
+    given = [x if x is None else fenced(x, device) for x in (*given, offset if shifts else None)]
+    got = op(summed, *given[:3], 0.25, given[3])
     guards.check()
     x = residual.double() + adds * update.double()
     assert_rounded_once(summed, x)
+    x += shifts * offset
     x -= centres * x.mean(1, keepdim=True)
     assert_rounded_once(got, x / (x.square().mean(1, True) + 0.25).sqrt() * weight + centres * bias)
 
@@ -124,6 +126,7 @@ def test_arguments_that_do_not_fit_are_refused_by_name():
         ("x", lambda: linear_activation(x.half(), torch.ones(8, 8), x[0], False)),
         ("update", lambda: add_norm(x, x[:3], x[0], None, 0.1)),
         ("bias", lambda: add_norm(x, None, x[0], x[0, :4], 0.1)),
+        ("offset", lambda: add_norm(x, None, x[0], None, 0.1, x)),
     ):
         with pytest.raises(ValueError, match=f"^{name} must"):
             call()

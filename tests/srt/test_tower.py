@@ -7,6 +7,7 @@ from collections import defaultdict
 
 import pytest
 import torch
+from sglang.srt.layers.linear import LinearBase
 from sglang.srt.plugins.hook_registry import HookRegistry
 from sglang.srt.runtime_context import get_context
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -33,7 +34,7 @@ BATCHES = [
     [[40, 2, 2]],  # too many frames for one graph
     [[1, 2, 160]],  # too many windows
     [[1, 36, 30]],  # too many rows
-    [[2, 14, 16], [2, 20, 20], [1, 4, 2]],  # two graphs, an eager run and a third graph
+    [[2, 14, 16], [2, 20, 20], [1, 4, 2]],  # each frame would fit, but not all
 ]
 families = pytest.mark.parametrize("family", tower_models.FAMILIES)
 
@@ -62,6 +63,18 @@ def worker(monkeypatch):
         monkeypatch.setattr(rules, "why_no_graphs", lambda _: None)
     with tower_models.one_rank(DEVICE):
         yield
+
+
+class Doubling(torch.nn.Module):
+    def __init__(self, layer):
+        super().__init__()
+        self.base_layer = layer
+        self.weight, self.bias = layer.weight, layer.bias
+        for parameter in (self.weight, self.bias):
+            parameter.data /= 2
+
+    def forward(self, x):
+        return 2 * self.base_layer(x)[0], None
 
 
 def build(family, dtype=DTYPE):
@@ -94,7 +107,7 @@ def test_embeddings_are_those_of_transformers(family):
     assert report()["enabled"]
     assert report()["calls"] == len(BATCHES)
     runs = report()["graph_replays"], report()["eager_runs"]
-    assert runs == ((11, 3) if family == "qwen2.5-vl" else (10, 2))
+    assert runs == ((4, 4) if family == "qwen2.5-vl" else (5, 3))
 
 
 @families
@@ -103,6 +116,18 @@ def test_the_kernels_give_the_same(family, monkeypatch):
     serve(tower)
     monkeypatch.setattr(_backend, "INTERPRETING", not GPU)
     assert error(source, tower, [[1, 10, 4], [2, 2, 4]]) < ERROR
+
+
+@families
+def test_layers_that_we_may_not_look_into_give_the_same(family):
+    """As under LoRA: each of a block's layers does more than its weight and bias say."""
+    source, tower = build(family)
+    for name, layer in list(tower.blocks.named_modules()):
+        if isinstance(layer, LinearBase):
+            tower.blocks.set_submodule(name, Doubling(layer))
+    serve(tower)
+    assert error(source, tower, BATCHES[1]) < ERROR
+    assert report()["calls"] == 1
 
 
 @families
@@ -236,7 +261,8 @@ def test_what_we_cannot_run_is_left_to_stock_with_a_reason(change, reason):
     [
         ("vision_rotary", lambda op: lambda qkv, table: op(qkv, table.flip(1))),
         ("linear_activation", lambda op: lambda x, w, bias, gated: op(x, w, -bias, gated)),
-        ("add_norm", lambda op: lambda *tensors: op(*tensors[:-1], 0.0)),
+        ("add_norm", lambda op: lambda *tensors: op(*tensors[:4], 0.0, tensors[5])),
+        ("add_norm", lambda op: lambda *tensors: op(*tensors[:5])),
         ("window_attention", lambda op: lambda qkv, table, *rest: op(qkv, table.flip(1), *rest)),
     ],
 )

@@ -50,7 +50,7 @@ def check_kernels(encoder: Encoder) -> None:
     _check_norm(inputs, encoder.tower.blocks[0].norm1)
     if encoder.family.windowed:
         _check_windows(inputs, encoder.geometry.window_rows)
-    if fused := next((each for each in encoder.mlps if isinstance(each, Fused)), None):
+    if fused := next((each for each, _ in encoder.mlps if isinstance(each, Fused)), None):
         _check_activation(inputs, fused)
 
 
@@ -68,8 +68,10 @@ def _check_norm(inputs: _Inputs, norm: Any) -> None:
     weight, bias = (inputs.normal(width).to(norm.weight.dtype) for _ in range(2))
     centres = isinstance(norm, torch.nn.LayerNorm)
     with selfcheck.checking("add and norm", TOWER):
-        for update in (None, inputs.normal(_ROWS, width)):
-            given = inputs.normal(_ROWS, width) + 1, update, weight, bias if centres else None, 0.1
+        added = inputs.normal(_ROWS, width), inputs.normal(width).float()
+        for update, offset in ((None, None), (added[0], None), (None, added[1])):
+            x = inputs.normal(_ROWS, width) + 1
+            given = x, update, weight, bias if centres else None, 0.1, offset
             moved = inputs.on_device(given)
             selfcheck.require_close(
                 "the norm", add_norm(*moved), add_norm_twin(*given), _FP32_ERROR

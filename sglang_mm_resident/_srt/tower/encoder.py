@@ -1,5 +1,6 @@
 """The tower's forward pass: SGLang's layers and weights, joined by our kernels."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,8 +9,8 @@ from torch.nn import functional
 
 from sglang_mm_resident._srt.tower import mlp
 from sglang_mm_resident._srt.tower.families import family_of
+from sglang_mm_resident._srt.tower.residual import DirectResidual, Residual
 from sglang_mm_resident._state.grid_tables import Tables
-from sglang_mm_resident.kernels._add_norm.op import add_norm
 from sglang_mm_resident.kernels._vision_rotary.op import vision_rotary
 from sglang_mm_resident.kernels._window_attention.op import window_attention
 
@@ -23,7 +24,14 @@ class Encoder:
     def __init__(self, tower: Any) -> None:
         self.tower, self.family = tower, family_of(tower)
         self.geometry = self.family.geometry
-        self.mlps = [mlp.fastest(block.mlp) for block in tower.blocks]
+        self.mlps = [mlp.halves(block.mlp) for block in tower.blocks]
+        adding = [
+            layer
+            for block, halves in zip(tower.blocks, self.mlps, strict=True)
+            for layer in (block.attn.proj, halves.last)
+        ]
+        direct = all(map(DirectResidual.takes, adding))
+        self._residual = partial(DirectResidual, layers=adding) if direct else Residual
         attention = tower.blocks[0].attn
         self.heads = attention.num_attention_heads_per_partition
         self.head_size = attention.head_size
@@ -40,11 +48,10 @@ class Encoder:
         bounds = tables.frame_bounds
         frames = VisionAttentionMetadata(bounds, bounds.diff(), tables.longest_frame)
 
-        # Each update waits to be added by the norm that follows it.
-        x, update = tower.patch_embed(patches), self._learned_positions(tables)
+        x = self._residual(tower.patch_embed(patches), self._learned_positions(tables))
         levels = []
         for index, block in enumerate(tower.blocks):
-            qkv = block.attn.qkv_proj(_add_and_norm(x, update, block.norm1))[0]
+            qkv = block.attn.qkv_proj(x.normed(block.norm1))[0]
             qkv = qkv.view(-1, 3, self.heads, self.head_size)
             if index in family.windowed:
                 longest = self.geometry.window_rows
@@ -52,14 +59,12 @@ class Encoder:
             else:
                 vision_rotary(qkv, cos_sin)
                 mixed = _attend_within_frames(block.attn, qkv, frames)
-            update = block.attn.proj(mixed.flatten(1))[0]
-            update = self.mlps[index](_add_and_norm(x, update, block.norm2))
+            x.add(block.attn.proj, mixed.flatten(1))
+            hidden, last = self.mlps[index]
+            x.add(last, hidden(x.normed(block.norm2)))
             if index in family.deepstack:
-                x, update = x.add_(update), None
-                levels.append(family.deepstack[index](x[:, None]))
-        if update is not None:
-            x += update
-        return [tower.merger(x[:, None]), *levels]
+                levels.append(family.deepstack[index](x.total()[:, None]))
+        return [tower.merger(x.total()[:, None]), *levels]
 
     def _learned_positions(self, tables: Tables) -> torch.Tensor | None:
         """Interpolated at each call, which costs microseconds and cannot outlive the weights."""
@@ -70,12 +75,6 @@ class Encoder:
         return functional.embedding_bag(
             tables.corners, learned, mode="sum", per_sample_weights=shares
         )
-
-
-def _add_and_norm(x: torch.Tensor, update: torch.Tensor | None, norm: Any) -> torch.Tensor:
-    if isinstance(norm, torch.nn.LayerNorm):
-        return add_norm(x, update, norm.weight, norm.bias, norm.eps)
-    return add_norm(x, update, norm.weight, None, norm.variance_epsilon)
 
 
 def _attend_within_frames(

@@ -56,20 +56,6 @@ class Graphs:
                 return None
         return room
 
-    def split(self, frames: Frames) -> list[tuple[Frames, Room | None]]:
-        """Runs of frames that each fill a graph, or that none can hold. Frames never interact."""
-        runs: list[tuple[Frames, Room | None]] = []
-        for frame in frames:
-            alone = self.room_for((frame,))
-            if runs:
-                longer = (*runs[-1][0], frame)
-                room = runs[-1][1] and self.room_for(longer)
-                if room or not (alone or runs[-1][1]):
-                    runs[-1] = longer, room
-                    continue
-            runs.append(((frame,), alone))
-        return runs
-
     def follow_weights(self) -> None:
         """A weight update writes in place, which a graph follows. This is for any that does not."""
         if self._addresses() != self._captured_addresses:

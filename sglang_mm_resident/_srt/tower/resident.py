@@ -41,15 +41,12 @@ class ResidentTower:
     def __call__(self, patches: torch.Tensor, grid_thw: Any) -> torch.Tensor:
         frames = self._frames(patches, grid_thw)
         patches = patches.to(self._device, self._dtype, non_blocking=True)
-        runs: list[tuple[Frames, Room | None]] = [(frames, None)]
-        if self.graphs:
-            self.graphs.follow_weights()
-            runs = self.graphs.split(frames)
-        elif self._masks:
-            runs = [(run, None) for run in _short_runs(frames)]
-        geometry, sizes = self.encoder.geometry, [count_rows(run) for run, _ in runs]
+        # A batch too large for a graph runs whole: that fills the GPU better than several graphs.
+        room = self.graphs.room_for(frames) if self.graphs else None
+        runs = list(_short_runs(frames)) if self._masks and not self.graphs else [frames]
+        geometry, sizes = self.encoder.geometry, [count_rows(run) for run in runs]
         unit, out, done = geometry.merge**2, None, 0
-        for (run, room), part in zip(runs, patches.split(sizes), strict=True):
+        for run, part in zip(runs, patches.split(sizes), strict=True):
             tables, cells = self._tables.get(run, room), len(part) // unit
             levels = self._encode(part, tables, room)
             if out is None:
@@ -69,6 +66,7 @@ class ResidentTower:
     ) -> list[torch.Tensor]:
         if self.graphs and room:
             REPLAYS.add()
+            self.graphs.follow_weights()
             return self.graphs.run(patches, tables, room)
         EAGER.add()
         if self.encoder.geometry.window:

@@ -10,7 +10,7 @@ from sglang.srt.model_executor.cuda_graph_config import cuda_graph_fully_disable
 from sglang.srt.runtime_context import get_disagg, get_exec
 
 from sglang_mm_resident._srt.tower.families import TOWERS, family_of
-from sglang_mm_resident._srt.tower.mlp import is_plain
+from sglang_mm_resident._srt.tower.layers import is_plain, is_whole
 from sglang_mm_resident._switches import TOWER
 from sglang_mm_resident.kernels._window_attention.op import LONGEST_WINDOW
 
@@ -63,6 +63,6 @@ def why_no_graphs(tower: Any) -> str | None:
     layers = [module for module in tower.modules() if isinstance(module, LinearBase)]
     if not all(map(is_plain, layers)) or any(hasattr(m, "base_layer") for m in tower.modules()):
         return "the tower is quantised or has LoRA layers"
-    if any(layer.weight.numel() < layer.input_size * layer.output_size for layer in layers):
+    if not all(map(is_whole, layers)):
         return "ranks share the tower"
     return None

@@ -8,6 +8,7 @@ import triton.language as tl
 def add_norm_kernel(
     residual: tl.tensor,
     update: tl.tensor,
+    offset: tl.tensor,
     weight: tl.tensor,
     bias: tl.tensor,
     out: tl.tensor,
@@ -25,6 +26,8 @@ def add_norm_kernel(
     if update is not None:
         x += tl.load(update + at, live, 0.0).to(tl.float32)
         tl.store(residual + at, x, live)
+    if offset is not None:
+        x += tl.load(offset + lane, lane < WIDTH, 0.0)
     if bias is not None:
         x = tl.where(live, x - tl.sum(x, 1, keep_dims=True) / WIDTH, 0.0)
     x *= tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / WIDTH + eps)

@@ -14,12 +14,14 @@ def launch(
     weight: torch.Tensor,
     bias: torch.Tensor | None,
     eps: float,
+    offset: torch.Tensor | None,
 ) -> torch.Tensor:
     rows, width = residual.shape
     lanes = triton.next_power_of_2(width)
     tile_rows = max(1, TILE // lanes)
     out = torch.empty_like(residual)
     add_norm_kernel[(triton.cdiv(rows, tile_rows),)](
-        residual, update, weight, bias, out, rows, eps, width, lanes, tile_rows, num_warps=WARPS
+        *(residual, update, offset, weight, bias, out, rows, eps, width, lanes, tile_rows),
+        num_warps=WARPS,
     )
     return out

@@ -13,10 +13,12 @@ def add_norm(
     weight: torch.Tensor,
     bias: torch.Tensor | None,
     eps: float,
+    offset: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """Adds `update` to `residual` in place, and returns the norm of the unrounded sum.
 
     Both are (rows, width). With a bias the norm is LayerNorm; without one, RMSNorm.
+    `offset` is added to every row for the norm alone, and is not stored.
     """
     shape = residual.shape
     for name, tensor, wanted in (
@@ -24,8 +26,9 @@ def add_norm(
         ("update", update, shape),
         ("weight", weight, shape[1:]),
         ("bias", bias, shape[1:]),
+        ("offset", offset, shape[1:]),
     ):
         if tensor is not None and (tensor.shape != wanted or not tensor.is_contiguous()):
             raise ValueError(f"{name} must be a contiguous {tuple(wanted)}, not {tensor.shape}")
     run = launch if uses_triton(residual) else add_norm_twin
-    return run(residual, update, weight, bias, eps)
+    return run(residual, update, weight, bias, eps, offset)

@@ -10,11 +10,14 @@ def add_norm_twin(
     weight: torch.Tensor,
     bias: torch.Tensor | None,
     eps: float,
+    offset: torch.Tensor | None = None,
 ) -> torch.Tensor:
     x = residual.float()
     if update is not None:
         x = x + update
         residual.copy_(x)
+    if offset is not None:
+        x = x + offset
     if bias is None:
         x = functional.rms_norm(x, weight.shape, weight.float(), eps)
     else:
