@@ -97,6 +97,49 @@ def test_every_answer_is_right_through_any_schedule(rig, front):
     assert status.counts["media.store_hits"] and status.counts["media.store_evictions"]
 
 
+def encoded_around_forwards(rig, monkeypatch):
+    """For each prefill from now on: the tokens encoded before its forward, and during it."""
+    found, forward, counted = [], rig._forward, [status.counts["media.encoded_tokens"]]
+
+    def since():
+        counted.append(status.counts["media.encoded_tokens"])
+        return counted[-1] - counted[-2]
+
+    def watched(batch, *args, **kwargs):
+        before, result = since(), forward(batch, *args, **kwargs)
+        if batch.forward_mode.is_extend():
+            found.append((before, since()))
+        return result
+
+    monkeypatch.setattr(rig, "_forward", watched)
+    return found
+
+
+def test_the_tower_runs_ahead_of_each_chunk_and_no_further(rig, front, monkeypatch):
+    monkeypatch.setattr(scheduler, "encoder", Encoder(0, rig.runner.dtype))
+    assert rig.scheduler.flush_cache()
+    found = encoded_around_forwards(rig, monkeypatch)
+    prompt = Prompt(MEDIA[2], "x" * 14, MEDIA[4], "y" * 20, MEDIA[3], "?")
+    req = submit(rig, "ahead", front.output(prompt))
+    rig.drain()
+    assert_right(front, prompt, req)
+    # The first chunk ends in the clip's first step.
+    assert found == [(12 + 6, 0), (6 + 6, 0), (4, 0)]
+    assert status.counts["media.ahead.tokens"] == 34
+
+
+def test_an_image_that_the_prefix_cache_covers_is_not_encoded(rig, front, monkeypatch):
+    monkeypatch.setattr(scheduler, "encoder", Encoder(0, rig.runner.dtype))
+    assert rig.scheduler.flush_cache()
+    found = encoded_around_forwards(rig, monkeypatch)
+    for name, later in (("first", ()), ("second", (MEDIA[3],))):
+        prompt = Prompt(MEDIA[2], "!", *later, "?")
+        req = submit(rig, name, front.output(prompt))
+        rig.drain()
+        assert_right(front, prompt, req)
+    assert found == [(12, 0), (4, 0)]
+
+
 @pytest.mark.parametrize("kind", ["patches", "embeddings"])
 def test_stocks_items_may_share_a_step_with_ours(rig, front, kind):
     prompts = [Prompt(kind[0], image, "?") for image in (MEDIA[3], MEDIA[0])]

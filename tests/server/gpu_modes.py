@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from sglang_mm_resident._switches import MIXED
+from sglang_mm_resident._switches import MIXED, TOWER
 
 SLOTS = 6
 # With one decode graph, every smaller batch is padded. The servers share a GPU.
@@ -48,7 +48,9 @@ MODES = {
     "mixed-qwen2.5": Mode("qwen2.5-vl", "bfloat16", SMALL_STEPS, RETRACT | {MIXED.variable: "1"}),
     "mixed-qwen3": Mode("qwen3-vl", "float16", SMALL_STEPS, RETRACT | {MIXED.variable: "1"}),
     "default": Mode("qwen3-vl", "bfloat16", MANY_SLOTS),
-    "unmixed": Mode("qwen2.5-vl", "float16", env=RETRACT | {MIXED.variable: "0"}),
+    "unmixed": Mode(
+        "qwen2.5-vl", "float16", env=RETRACT | {MIXED.variable: "0", TOWER.variable: "0"}
+    ),
     "compile": Mode("qwen2.5-vl", "float16", *COMPILE),
     "draft-chain": Mode("qwen2.5-vl", "float16", speculation(1), {MIXED.variable: "1"}),
     "draft-tree": Mode("qwen2.5-vl", "float16", speculation(2)),

@@ -48,18 +48,24 @@ def models(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def starting(request, models):
+def kernel_cache(tmp_path_factory):
+    return tmp_path_factory.mktemp("triton")
+
+
+@pytest.fixture(scope="module")
+def starting(request, models, kernel_cache):
     """A future for each server that a selected test needs, so a failed start fails only its own."""
     items = (item for item in request.session.items if item.module is request.module)
     names = {item.callspec.params["name"] for item in items}
 
-    def start(mode):
-        model = models[mode.family]
-        started = serve(model, mode.flags_for(model), env=mode.env, stock=mode.stock, timeout=400)
+    def start(name):
+        model = models[(mode := MODES[name]).family]
+        env = mode.env | ({"TRITON_CACHE_DIR": str(kernel_cache)} if name == "default" else {})
+        started = serve(model, mode.flags_for(model), env=env, stock=mode.stock, timeout=400)
         return running.enter_context(started)
 
     with contextlib.ExitStack() as running, ThreadPoolExecutor(len(names)) as threads:
-        yield {name: threads.submit(start, MODES[name]) for name in names}
+        yield {name: threads.submit(start, name) for name in names}
 
 
 @pytest.fixture
@@ -75,6 +81,15 @@ def judge(models, name):
 def check(server, judge, prompts, **body):
     with client.another_stream(server):
         return client.judge_together(server, judge, prompts, new_tokens=24, **body)
+
+
+@modes("default")
+def test_nothing_compiles_once_the_server_is_ready(server, judge, name, kernel_cache):
+    """It comes first, since log-probs bring kernels of their own."""
+    compiled = set(kernel_cache.rglob("*.cubin"))
+    many = [each for seed in (7, 8, 9) for each in prompts(MODES[name].family, seed)]
+    check(server, judge, many, return_logprob=False)
+    assert compiled and set(kernel_cache.rglob("*.cubin")) == compiled
 
 
 @modes()

@@ -102,6 +102,8 @@ def test_an_image_is_decoded_uploaded_and_encoded_once(server, judge):
     work = spent("decoded", "uploaded_bytes", "encoded_tokens")
     assert work == [1, image.width * image.height * 3, 30]
     assert spent("store_hits")[0] >= 1
+    media = server.counters()["media"]
+    assert media["ahead"] == {"enabled": True, "tokens": media["encoded_tokens"]}
     assert 0 < server.counters()["media"]["store_bytes"] <= STORE
 
 

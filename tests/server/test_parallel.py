@@ -6,7 +6,7 @@ import pytest
 
 from bench.harness.judge import generated
 from bench.harness.prompts import Image, Prompt
-from sglang_mm_resident._switches import PLUGIN, ROTARY
+from sglang_mm_resident._switches import PLUGIN, ROTARY, TOWER
 from tests.server import client, metrics
 from tests.server.launching import SGLANG_SERVE, TORCH, TRITON, TWO_RANKS
 
@@ -29,6 +29,7 @@ class TestPipelineParallel:
         client.check_together(server, judge)
         assert client.pools(server) == server.info()["pp_size"] == 2
         assert len(metrics.check(server)) == 1
+        assert server.counters()["media"]["ahead"]["reason"] == "ranks share the model"
 
     def test_input_embeds_after_an_image_request(self, server, judge):
         client.check(server, judge, client.ONE_IMAGE)
@@ -45,6 +46,7 @@ class TestDataParallel:
     @pytest.fixture
     def server(self, servers):
         env = TORCH | TWO_RANKS | {PLUGIN.variable: "yes", ROTARY.variable: "0", MISSPELT: "1"}
+        env[TOWER.variable] = "0"
         flags = ("--dp", "2", "--tokenizer-worker-num", "2", "--enable-metrics")
         return servers(*flags, env=env, launcher=SGLANG_SERVE)
 

@@ -30,13 +30,14 @@ def front_seams() -> list[Seam]:
 
 
 def seams() -> list[Seam]:
-    from sglang_mm_resident._srt.media import draft, scheduler
+    from sglang_mm_resident._srt.media import ahead, draft, scheduler
 
-    return [*scheduler.seams(), *draft.seams()] if MEDIA.on else []
+    return [*scheduler.seams(), *draft.seams(), *ahead.seams()] if MEDIA.on else []
 
 
 def prepare(runner: Any) -> None:
-    from sglang_mm_resident._srt.media import draft, scheduler
+    from sglang_mm_resident._srt.media import ahead, draft, scheduler
 
     scheduler.prepare(runner)
     draft.prepare(runner)
+    ahead.prepare(runner)

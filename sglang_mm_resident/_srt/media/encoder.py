@@ -44,50 +44,64 @@ def pieces_of(item: Any, chunk_start: int, chunk_stop: int) -> Iterator[Piece]:
             yield Piece(item, step, tokens, start, stop)
 
 
+def _names(tower: Any, pieces: Sequence[Piece]) -> tuple[Hashable, list[Hashable]]:
+    """Of the pieces together, and of each. A draft model may have a tower of its own."""
+    model = id(getattr(tower, "__self__", None))
+    return (model, pieces[0].item.is_video()), [(model, p.item.identity, p.step) for p in pieces]
+
+
 class Encoder:
     """One for a scheduler process."""
 
     def __init__(self, budget: int, dtype: torch.dtype) -> None:
         self.store, self._dtype = EmbeddingStore(budget), dtype
-        # Pieces that the last chunk cut short. The next needs them, whatever the store keeps.
-        self._cut: dict[Hashable, dict[Hashable, torch.Tensor]] = {}
+        # What the next step needs, whatever the store keeps: by tower and modality, then by piece.
+        self._held: dict[Hashable, dict[Hashable, torch.Tensor]] = {}
         for counter in (_UPLOADED, _ENCODED, _HITS, _EVICTIONS):
             counter.add(0)
         _BYTES.set(0)
 
     def clear(self) -> None:
         self.store.clear()
-        self._cut.clear()
+        self._held.clear()
         _BYTES.set(0)
 
     def embed(
         self, tower: Callable[..., torch.Tensor], pieces: Sequence[Piece], device: torch.device
     ) -> list[torch.Tensor]:
         """Each piece's rows. `tower` is the model's function for the pieces' one modality."""
-        # A draft model may have a tower of its own.
-        model, video = id(getattr(tower, "__self__", None)), pieces[0].item.is_video()
-        keys = [(model, piece.item.identity, piece.step) for piece in pieces]
-        cut = self._cut.get((model, video), {})
-        known: dict[Hashable, torch.Tensor] = {}
+        self.hold(tower, pieces, device)
+        group, keys = _names(tower, pieces)
+        held, pairs = self._held[group], list(zip(keys, pieces, strict=True))
+        # The next chunk begins in the pieces that this one cuts short.
+        self._held[group] = {key: held[key] for key, piece in pairs if piece.stop < piece.tokens}
+        return [held[key][piece.start : piece.stop] for key, piece in pairs]
+
+    def hold(
+        self, tower: Callable[..., torch.Tensor], pieces: Sequence[Piece], device: torch.device
+    ) -> int:
+        """Has just these pieces ready for `embed`. Returns how many tokens it had to encode."""
+        group, keys = _names(tower, pieces)
+        before = self._held.get(group, {})
+        held: dict[Hashable, torch.Tensor] = {}
         missed: dict[Hashable, Piece] = {}
         for key, piece in zip(keys, pieces, strict=True):
-            if (rows := cut.get(key)) is not None:
-                known[key] = rows
+            if (rows := before.get(key)) is not None:
+                held[key] = rows
             elif (rows := self.store.get(key)) is not None:
-                known[key] = rows
+                held[key] = rows
                 _HITS.add()
             else:
                 missed[key] = piece
         if missed:
             encoded = self._encode(tower, list(missed.values()), device)
-            for name, rows in zip(missed, encoded, strict=True):
+            for (name, piece), rows in zip(missed.items(), encoded, strict=True):
                 # A view would keep the whole batch alive.
-                known[name] = rows = rows.clone()
-                _EVICTIONS.add(self.store.put(name, rows, frame=video))
+                held[name] = rows = rows.clone()
+                _EVICTIONS.add(self.store.put(name, rows, frame=piece.item.is_video()))
             _BYTES.set(self.store.bytes)
-        pairs = list(zip(keys, pieces, strict=True))
-        self._cut[model, video] = {key: known[key] for key, p in pairs if p.stop < p.tokens}
-        return [known[key][piece.start : piece.stop] for key, piece in pairs]
+        self._held[group] = held
+        return sum(piece.tokens for piece in missed.values())
 
     def _encode(
         self, tower: Callable[..., torch.Tensor], pieces: list[Piece], device: torch.device

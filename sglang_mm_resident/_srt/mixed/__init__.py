@@ -12,9 +12,9 @@ from sglang_mm_resident._switches import MIXED
 
 
 def seams() -> list[Seam]:
-    from sglang_mm_resident._srt.mixed import deepstack, steps
+    from sglang_mm_resident._srt.mixed import deepstack, stalls, steps
 
-    return [*deepstack.seams(), *(steps.seams() if MIXED.on else ())]
+    return [*deepstack.seams(), *(steps.seams() + stalls.seams() if MIXED.on else ())]
 
 
 def prepare(runner: Any) -> None:
