@@ -1,10 +1,12 @@
 """SGLang's real Scheduler inside the test process, on the GPU if there is one."""
 
+import gc
 import os
 from importlib.metadata import version
 
 import pytest
 import torch
+import zmq
 
 from sglang_mm_resident import _plugin, _switches
 
@@ -22,7 +24,12 @@ def started(tmp_path_factory):
     from tests.scheduler.rig import Rig
 
     launch.require_worker_seams()
-    return Rig(checkpoint.build(tmp_path_factory.mktemp("model")), DEVICE_FLAGS)
+    try:
+        yield Rig(checkpoint.build(tmp_path_factory.mktemp("model")), DEVICE_FLAGS)
+    finally:
+        # After a failed start, ZeroMQ would wait at exit for sockets that nobody closes.
+        for socket in [each for each in gc.get_objects() if issubclass(type(each), zmq.Socket)]:
+            socket.close(linger=0)
 
 
 @pytest.fixture(params=["triton", "torch"])

@@ -17,7 +17,7 @@ from sglang_mm_resident._srt.media.item import is_ours
 from sglang_mm_resident._srt.seams import Seam
 
 _AHEAD = status.Counter("media.ahead.tokens", "Tokens encoded before their step was prepared")
-# These give a layer its adapter or its stream only within a step.
+# These give a layer its adapter or its stream only within a step. 1.0.1 has no pdmux.
 _CONFLICTING_FLAGS = ("enable_lora", "lora_paths", "enable_pdmux")
 
 _runner: Any = None
@@ -40,7 +40,7 @@ def why_not(server_args: Any) -> str | None:
     if get_parallel().tp_size > 1 or get_parallel().pp_size > 1:
         return "ranks share the model"
     for name in _CONFLICTING_FLAGS:
-        if getattr(server_args, name):
+        if getattr(server_args, name, None):
             return f"--{name.replace('_', '-')} is set"
     return None
 
