@@ -4,6 +4,8 @@ import pytest
 import torch
 
 from bench.kernels import aot
+from sglang_mm_resident.kernels._add_blend.op import add_blend
+from sglang_mm_resident.kernels._add_blend.twin import add_blend_twin
 from sglang_mm_resident.kernels._add_norm.op import add_norm
 from sglang_mm_resident.kernels._add_norm.twin import add_norm_twin
 from sglang_mm_resident.kernels._linear_activation.op import linear_activation
@@ -54,7 +56,7 @@ def test_rotary_turns_q_and_k_and_leaves_v(op, shape, dtype, device):
 
 @dtypes
 @pytest.mark.parametrize("op", [add_norm, add_norm_twin])
-@pytest.mark.parametrize("shape", [(3, 1280), (3, 1152), (37, 64), (1, 50)], ids=str)
+@pytest.mark.parametrize("shape", [(3, 1280), (3, 1152), (2, 4608), (37, 64), (1, 50)], ids=str)
 @pytest.mark.parametrize(("adds", "shifts"), [(True, False), (False, True), (False, False)])
 @pytest.mark.parametrize("centres", [True, False])
 def test_add_norm_follows_the_formula(op, shape, adds, shifts, centres, dtype, device):
@@ -72,6 +74,19 @@ def test_add_norm_follows_the_formula(op, shape, adds, shifts, centres, dtype, d
     x += shifts * offset
     x -= centres * x.mean(1, keepdim=True)
     assert_rounded_once(got, x / (x.square().mean(1, True) + 0.25).sqrt() * weight + centres * bias)
+
+
+@dtypes
+@pytest.mark.parametrize("op", [add_blend, add_blend_twin])
+@pytest.mark.parametrize("shape", [(5, 1152), (1, 50)], ids=str)
+def test_add_blend_follows_the_formula(op, shape, dtype, device):
+    x, table = torch.randn(shape).to(dtype), torch.randn(9, shape[1]).to(dtype)
+    picks, shares = torch.randint(9, (len(x), 4), dtype=torch.int32), torch.rand(len(x), 4)
+    guards = Guards(device)
+    got = guards(x)
+    op(got, *(fenced(each, device) for each in (table, picks, shares)))
+    guards.check()
+    assert_rounded_once(got, x.double() + (table.double()[picks] * shares[..., None]).sum(1))
 
 
 @dtypes
@@ -126,6 +141,9 @@ def test_arguments_that_do_not_fit_are_refused_by_name():
         ("x", lambda: linear_activation(x.half(), torch.ones(8, 8), x[0], False)),
         ("update", lambda: add_norm(x, x[:3], x[0], None, 0.1)),
         ("bias", lambda: add_norm(x, None, x[0], x[0, :4], 0.1)),
+        ("table", lambda: add_blend(x, x[:, :4], x.int(), x)),
+        ("picks", lambda: add_blend(x, x, x.long(), x)),
+        ("shares", lambda: add_blend(x, x, x.int(), x[:3])),
         ("offset", lambda: add_norm(x, None, x[0], None, 0.1, x)),
     ):
         with pytest.raises(ValueError, match=f"^{name} must"):
@@ -140,6 +158,8 @@ def _variants_and_ptx():
             lambda: (
                 vision_rotary(qkv, cos_sin),
                 add_norm(x, x, x[0], None, 1e-6),
+                add_norm(x, None, x[0], x[0], 1e-6, x[0].float()),
+                add_blend(x, x, bounds.new_zeros(rows, 4), torch.ones(rows, 4)),
                 window_attention(qkv, cos_sin, bounds, 64),
                 linear_activation(x, x.new_empty(6848, 1280), x.new_empty(6848), True),
             )
@@ -152,6 +172,6 @@ def _variants_and_ptx():
 def test_one_compiled_kernel_serves_every_size_with_wide_loads():
     variants, listings = aot.without_interpreter(_variants_and_ptx)
     assert len(variants) == 1
-    assert len(listings) == 4
-    assert all("ld.global.v4" in ptx and "ld.global.b16" not in ptx for ptx in listings[:3])
-    assert "wgmma.mma_async.sync.aligned.m64n256k16" in listings[3]
+    assert len(listings) == 6
+    assert all("ld.global.v4" in ptx and "ld.global.b16" not in ptx for ptx in listings[:5])
+    assert "wgmma.mma_async.sync.aligned.m64n256k16" in listings[5]

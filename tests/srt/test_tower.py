@@ -263,13 +263,14 @@ def test_what_we_cannot_run_is_left_to_stock_with_a_reason(change, reason):
         ("linear_activation", lambda op: lambda x, w, bias, gated: op(x, w, -bias, gated)),
         ("add_norm", lambda op: lambda *tensors: op(*tensors[:4], 0.0, tensors[5])),
         ("add_norm", lambda op: lambda *tensors: op(*tensors[:5])),
+        ("add_blend", lambda op: lambda x, table, *rest: op(x, -table, *rest)),
         ("window_attention", lambda op: lambda qkv, table, *rest: op(qkv, table.flip(1), *rest)),
     ],
 )
 def test_a_wrong_kernel_stops_the_launch(name, wrong, monkeypatch):
     monkeypatch.setattr(check, name, wrong(getattr(check, name)))
     with pytest.raises(LaunchError, match=r"disagrees.*SGLANG_MM_RESIDENT_TOWER=0"):
-        serve(build("qwen2.5-vl")[1])
+        serve(build("qwen3-vl" if name == "add_blend" else "qwen2.5-vl")[1])
 
 
 def test_a_graph_that_replays_nothing_stops_the_launch(monkeypatch):

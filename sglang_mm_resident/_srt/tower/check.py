@@ -7,10 +7,13 @@ import torch
 from sglang_mm_resident._srt import selfcheck
 from sglang_mm_resident._srt.tower.encoder import Encoder
 from sglang_mm_resident._srt.tower.graphs import Graphs
+from sglang_mm_resident._srt.tower.merger import norm_of
 from sglang_mm_resident._srt.tower.mlp import Fused
 from sglang_mm_resident._state import grid_tables
 from sglang_mm_resident._state.frame_layout import Frames, count_rows
 from sglang_mm_resident._switches import TOWER
+from sglang_mm_resident.kernels._add_blend.op import add_blend
+from sglang_mm_resident.kernels._add_blend.twin import add_blend_twin
 from sglang_mm_resident.kernels._add_norm.op import add_norm
 from sglang_mm_resident.kernels._add_norm.twin import add_norm_twin
 from sglang_mm_resident.kernels._linear_activation.op import linear_activation
@@ -47,7 +50,12 @@ class _Inputs:
 def check_kernels(encoder: Encoder) -> None:
     inputs = _Inputs(encoder)
     _check_rotary(inputs)
-    _check_norm(inputs, encoder.tower.blocks[0].norm1)
+    mergers = encoder.tower.merger, *encoder.family.deepstack.values()
+    norms = encoder.tower.blocks[0].norm1, *map(norm_of, mergers)
+    for norm in {(type(each), len(each.weight)): each for each in norms}.values():
+        _check_norm(inputs, norm)
+    if encoder.geometry.learned_side:
+        _check_blend(inputs, len(norms[0].weight))
     if encoder.family.windowed:
         _check_windows(inputs, encoder.geometry.window_rows)
     if fused := next((each for each, _ in encoder.mlps if isinstance(each, Fused)), None):
@@ -77,6 +85,17 @@ def _check_norm(inputs: _Inputs, norm: Any) -> None:
                 "the norm", add_norm(*moved), add_norm_twin(*given), _FP32_ERROR
             )
             selfcheck.require_close("the sum", moved[0], given[0], _FP32_ERROR)
+
+
+def _check_blend(inputs: _Inputs, width: int) -> None:
+    picks = torch.arange(4 * _ROWS, dtype=torch.int32, device="cpu").view(-1, 4) % 7
+    given = inputs.normal(_ROWS, width), inputs.normal(7, width), picks
+    shares = inputs.normal(_ROWS, 4).float()
+    with selfcheck.checking("position embedding", TOWER):
+        moved = inputs.on_device((*given, shares))
+        add_blend(*moved)
+        add_blend_twin(*given, shares)
+        selfcheck.require_close("the sum", moved[0], given[0], _FP32_ERROR)
 
 
 def _check_windows(inputs: _Inputs, longest: int) -> None:

@@ -5,12 +5,13 @@ from typing import Any
 
 import torch
 from sglang.srt.layers.attention.vision import VisionAttentionMetadata
-from torch.nn import functional
 
 from sglang_mm_resident._srt.tower import mlp
 from sglang_mm_resident._srt.tower.families import family_of
+from sglang_mm_resident._srt.tower.merger import merge
 from sglang_mm_resident._srt.tower.residual import DirectResidual, Residual
 from sglang_mm_resident._state.grid_tables import Tables
+from sglang_mm_resident.kernels._add_blend.op import add_blend
 from sglang_mm_resident.kernels._vision_rotary.op import vision_rotary
 from sglang_mm_resident.kernels._window_attention.op import window_attention
 
@@ -48,7 +49,7 @@ class Encoder:
         bounds = tables.frame_bounds
         frames = VisionAttentionMetadata(bounds, bounds.diff(), tables.longest_frame)
 
-        x = self._residual(tower.patch_embed(patches), self._learned_positions(tables))
+        x = self._residual(self._embed(patches, tables))
         levels = []
         for index, block in enumerate(tower.blocks):
             qkv = block.attn.qkv_proj(x.normed(block.norm1))[0]
@@ -63,18 +64,16 @@ class Encoder:
             hidden, last = self.mlps[index]
             x.add(last, hidden(x.normed(block.norm2)))
             if index in family.deepstack:
-                levels.append(family.deepstack[index](x.total()[:, None]))
-        return [tower.merger(x.total()[:, None]), *levels]
+                levels.append(merge(family.deepstack[index], x))
+        return [merge(tower.merger, x), *levels]
 
-    def _learned_positions(self, tables: Tables) -> torch.Tensor | None:
-        """Interpolated at each call, which costs microseconds and cannot outlive the weights."""
-        if not self.geometry.learned_side:
-            return None
-        learned = self.tower.pos_embed(self._learned_rows)  # whole, even if ranks share it
-        shares = tables.shares.view(torch.float32).to(learned.dtype)
-        return functional.embedding_bag(
-            tables.corners, learned, mode="sum", per_sample_weights=shares
-        )
+    def _embed(self, patches: torch.Tensor, tables: Tables) -> torch.Tensor:
+        x = self.tower.patch_embed(patches)
+        if self.geometry.learned_side:
+            # Interpolated at each call, which costs microseconds and cannot outlive the weights.
+            learned = self.tower.pos_embed(self._learned_rows)  # whole, even if ranks share it
+            add_blend(x, learned, tables.corners, tables.shares.view(torch.float32))
+        return x
 
 
 def _attend_within_frames(

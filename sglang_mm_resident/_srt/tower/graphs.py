@@ -15,7 +15,8 @@ from sglang_mm_resident._state.grid_tables import Tables
 
 # In cells. Matrix products work in tiles of 128 or 256 rows, so these steps waste little.
 SIZES = (*range(32, 512, 32), *range(512, 2048 + 1, 64))
-_MOST_FRAMES = 31
+# FlashAttention plans 31 frames with one warp. A large graph has room for more, of 128 patches.
+_FRAMES, _ROWS_A_FRAME = 31, 128
 
 
 class _Graph(NamedTuple):
@@ -33,7 +34,11 @@ class Graphs:
         geometry = encoder.geometry
         # Edge windows are part empty: allow for twice as many as would hold the rows.
         self._rooms = [
-            Room(rows, _MOST_FRAMES, 2 * rows // geometry.window_rows + 8 if geometry.window else 0)
+            Room(
+                rows,
+                max(_FRAMES, rows // _ROWS_A_FRAME),
+                2 * rows // geometry.window_rows + 8 if geometry.window else 0,
+            )
             for rows in (cells * geometry.merge**2 for cells in SIZES)
         ]
         self._weights = [
@@ -47,7 +52,7 @@ class Graphs:
         """The smallest size that holds these frames and its own padding, if any does."""
         rows = count_rows(frames)
         index = bisect.bisect_left(self._rooms, (rows,))
-        if index == len(self._rooms) or len(frames) >= _MOST_FRAMES:
+        if index == len(self._rooms) or len(frames) >= self._rooms[index].frames:
             return None
         room, geometry = self._rooms[index], self._encoder.geometry
         if geometry.window:

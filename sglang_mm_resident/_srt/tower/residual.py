@@ -12,23 +12,25 @@ from sglang_mm_resident.kernels._add_norm.op import add_norm
 class Residual:
     """Takes any layer. Its output waits to be added by the norm that follows."""
 
-    def __init__(self, x: torch.Tensor, update: torch.Tensor | None) -> None:
-        self._x, self._update = x, update
+    def __init__(self, x: torch.Tensor) -> None:
+        self._x = x
+        self._update: torch.Tensor | None = None
         self._offset: torch.Tensor | None = None
 
     def add(self, layer: Any, hidden: torch.Tensor) -> None:
         self._update = layer(hidden)[0]
 
     def normed(self, norm: Any) -> torch.Tensor:
+        """A norm that is several rows wide takes them side by side."""
+        width, offset = len(norm.weight), self._offset
         update, self._update = self._update, None
+        if update is not None:
+            update = update.view(-1, width)
+        if offset is not None and len(offset) < width:
+            offset = offset.repeat(width // len(offset))
         centres = isinstance(norm, torch.nn.LayerNorm)
         bias, eps = (norm.bias, norm.eps) if centres else (None, norm.variance_epsilon)
-        return add_norm(self._x, update, norm.weight, bias, eps, self._offset)
-
-    def total(self) -> torch.Tensor:
-        """Valid until the next `add`."""
-        update, self._update = self._update, None
-        return self._x if update is None else self._x.add_(update)
+        return add_norm(self._x.view(-1, width), update, norm.weight, bias, eps, offset)
 
 
 class DirectResidual(Residual):
@@ -38,9 +40,9 @@ class DirectResidual(Residual):
     fp32, and join the rest only where it is read.
     """
 
-    def __init__(self, x: torch.Tensor, update: torch.Tensor | None, layers: Sequence[Any]) -> None:
+    def __init__(self, x: torch.Tensor, layers: Sequence[Any]) -> None:
         """`layers` are those that `add` will get, in that order."""
-        super().__init__(x, update)
+        super().__init__(x)
         biases = torch.stack([layer.bias for layer in layers])
         self._offsets = iter(biases.cumsum(0, dtype=torch.float32))
 
@@ -51,7 +53,3 @@ class DirectResidual(Residual):
     def add(self, layer: Any, hidden: torch.Tensor) -> None:
         self._x.addmm_(hidden, layer.weight.T)
         self._offset = next(self._offsets)
-
-    def total(self) -> torch.Tensor:
-        assert self._offset is not None
-        return torch.add(self._x, self._offset, out=torch.empty_like(self._x))

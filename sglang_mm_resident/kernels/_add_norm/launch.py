@@ -22,6 +22,6 @@ def launch(
     out = torch.empty_like(residual)
     add_norm_kernel[(triton.cdiv(rows, tile_rows),)](
         *(residual, update, offset, weight, bias, out, rows, eps, width, lanes, tile_rows),
-        num_warps=WARPS,
+        num_warps=WARPS * max(1, lanes // TILE),
     )
     return out
