@@ -12,16 +12,18 @@ from sglang_mm_resident._switches import MIXED
 
 
 def seams() -> list[Seam]:
-    from sglang_mm_resident._srt.mixed import deepstack, stalls, steps
+    from sglang_mm_resident._srt.mixed import deepstack, intake, stalls, steps
 
-    return [*deepstack.seams(), *(steps.seams() + stalls.seams() if MIXED.on else ())]
+    switched = (steps, intake, stalls) if MIXED.on else ()
+    return [seam for part in (deepstack, *switched) for seam in part.seams()]
 
 
 def prepare(runner: Any) -> None:
-    from sglang_mm_resident._srt.mixed import steps
+    from sglang_mm_resident._srt.mixed import intake, steps
 
     if runner.is_draft_worker:
         return
     reason = settings.why_not_in_worker(runner.server_args)
     if status.decide("mixed", reason, log=MIXED.asked_for):
         steps.start(runner, settings.step_tokens(runner.server_args))
+        intake.start()
