@@ -5,6 +5,7 @@ from sglang.srt.arg_groups.overrides import declare_resolution, resolving_view
 from sglang.srt.model_executor.cuda_graph_config import with_phase
 from sglang.srt.server_args import prepare_server_args
 
+from bench.harness import checkpoint
 from sglang_mm_resident._srt.mixed import settings
 from tests.scheduler.conftest import DEVICE_FLAGS
 
@@ -86,9 +87,9 @@ def test_a_conflict_turns_it_off_with_a_reason(resolve, conflict, reason):
     assert settings.why_not_in_worker(args) == reason
 
 
-def test_unasked_it_is_on_where_we_measured_it(resolve, monkeypatch):
+def test_unasked_it_is_on_for_qwen3_vl(resolve, monkeypatch, tmp_path):
     monkeypatch.delenv(settings.MIXED.variable)
-    args, config = resolve()
+    args, config = resolve("--model-path", str(checkpoint.build(tmp_path, "qwen3-vl")))
     assert config.enable_mixed_chunk
     assert settings.why_not_in_worker(args) is None
 
@@ -96,6 +97,7 @@ def test_unasked_it_is_on_where_we_measured_it(resolve, monkeypatch):
 @pytest.mark.parametrize(
     ("flags", "machine", "reason"),
     [
+        ((), {}, "on this model it delays the first token"),
         ((), {"device": "cpu"}, "no CUDA graphs"),
         ((), {"decode_attention_backend": "flashinfer"}, "other than fa3"),
         ((), {"tp_size": 2}, "--tp-size"),

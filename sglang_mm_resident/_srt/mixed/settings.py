@@ -65,7 +65,7 @@ def why_not(server_args: Any) -> str | None:
 
 
 def _why_not_by_default(server_args: Any, config: Any) -> str | None:
-    """Unasked, it runs only in the setting where we measured a gain."""
+    """Unasked, it runs only in the setting where we measured a gain on every workload."""
     model = overrides.model_config_of(server_args)
     if (
         _graph_backend(config) != Backend.FULL
@@ -81,6 +81,8 @@ def _why_not_by_default(server_args: Any, config: Any) -> str | None:
         value = getattr(server_args, name)
         if value or (name == "prefill_decode_interval" and value is not None):
             return f"--{name.replace('_', '-')} is set"
+    if model.hf_config.model_type != "qwen3_vl":
+        return "on this model it delays the first token of short replies under full load"
     return None
 
 
