@@ -41,7 +41,8 @@ def admit(rig, *parts):
     for part in parts:
         size = len(prompt_positions([part]))
         if isinstance(part, Grid):
-            item = mock.Mock(offsets=[(start, start + size - 1)], feature=None)
+            span = (start, start + size - 1)
+            item = mock.Mock(offsets=[span], feature=None, model_specific_data={})
             req.multimodal_inputs.mm_items.append(item)
         start += size
     return rig.submit(req)
