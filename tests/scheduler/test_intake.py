@@ -1,21 +1,13 @@
 """How much of a burst the real scheduler reads before its next step."""
 
 import pytest
-import torch
 import zmq
 from sglang.srt.managers.scheduler_components import request_receiver
 
 from sglang_mm_resident._srt.mixed import intake
 
+pytestmark = pytest.mark.parametrize("rig", ["torch"], indirect=True)
 BURST = list(range(10))
-
-
-@pytest.fixture
-def rig(started):
-    started.reset("torch")
-    with torch.no_grad():
-        yield started
-        started.clear()
 
 
 def polls(rig, monkeypatch, share):
