@@ -13,7 +13,7 @@ demo: .venv/.installed
 	$(BIN)/python -m bench.demo $(if $(MODEL),--model-path "$(MODEL)")
 
 # One worker runs the servers, one at a time, while the other runs the rest.
-test: .venv/.installed .venv/.sglang-1.0.1
+test: .venv/.installed .venv/.sglang-0.5.23
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist loadgroup $(ARGS)
 
 # Mooncake also needs the system's libibverbs.
@@ -28,24 +28,24 @@ lint: .venv/.installed
 memcheck: .venv/.installed
 	tests/kernels/memcheck $(ARGS)
 
-gpu-report: .venv/.installed .venv/.sglang-1.0.1
+gpu-report: .venv/.installed .venv/.sglang-0.5.23
 	$(if $(MODEL),,$(error Give a model: make gpu-report MODEL=Qwen/Qwen2.5-VL-7B-Instruct))
 	$(BIN)/python -m bench.gpu_report --model-path "$(MODEL)" $(ARGS)
 
-install: .venv/.installed .venv/.sglang-1.0.1 .venv/.mooncake
+install: .venv/.installed .venv/.sglang-0.5.23 .venv/.mooncake
 
 $(BIN)/uv:
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet uv
 
+# SGLang 1.0.1's own pins do not resolve everywhere. It runs on those of 0.5.23, and two more.
 .venv/.installed: pyproject.toml setup.py | $(BIN)/uv
-	$(INSTALL) --editable ".[dev]" sglang==0.5.23
+	$(INSTALL) --editable ".[dev]" sglang==0.5.23 blake3 meteorjson
+	$(INSTALL) --no-deps sglang==1.0.1
 	touch $@
 
-# The second SGLang shares the first one's dependencies, and adds two.
-.venv/.sglang-1.0.1: | .venv/.installed
-	$(INSTALL) blake3 meteorjson
-	$(INSTALL) --no-deps --target .venv/sglang-1.0.1 sglang==1.0.1
+.venv/.sglang-0.5.23: | .venv/.installed
+	$(INSTALL) --no-deps --target .venv/sglang-0.5.23 sglang==0.5.23
 	touch $@
 
 .venv/.mooncake: | .venv/.installed

@@ -65,8 +65,9 @@ MIXED = Switch("SGLANG_MM_RESIDENT_MIXED", True, "Prefill in small pieces inside
 MOE = Switch("SGLANG_MM_RESIDENT_MOE", False, "The SiLU + FP8 kernel for MoE layers")
 MEDIA = Switch("SGLANG_MM_RESIDENT_MEDIA", True, "Each image decoded, uploaded and encoded once")
 TOWER = Switch("SGLANG_MM_RESIDENT_TOWER", True, "The vision tower's fused kernels and graphs")
+SHARED = Switch("SGLANG_MM_RESIDENT_SHARED", True, "A shared prefix prefilled and read once")
 
-ALL = (PLUGIN, ROTARY, FUSE_NORM, FUSE_KV, MIXED, MOE, MEDIA, TOWER)
+ALL = (PLUGIN, ROTARY, FUSE_NORM, FUSE_KV, MIXED, MOE, MEDIA, TOWER, SHARED)
 
 TUNING = File("SGLANG_MM_RESIDENT_TUNING", "A table of kernel settings tuned for this GPU")
 STORE_MB = Number("SGLANG_MM_RESIDENT_STORE_MB", None, "Device memory for embeddings, in MiB")

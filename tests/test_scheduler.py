@@ -4,10 +4,10 @@ import sys
 
 import pytest
 
-from bench.harness.versions import NEWEST_ENV, NEWEST_VERSION
+from bench.harness.versions import NEWEST_VERSION, OLDEST_ENV, OLDEST_VERSION
 
 
-@pytest.mark.parametrize(("version", "env"), [("0.5.23", {}), (NEWEST_VERSION, NEWEST_ENV)])
+@pytest.mark.parametrize(("version", "env"), [(NEWEST_VERSION, {}), (OLDEST_VERSION, OLDEST_ENV)])
 def test_scheduler_suite(version, env, pytestconfig):
     done = subprocess.run(
         [sys.executable, "-m", "pytest", "tests/scheduler", "-q", "-p", "no:cacheprovider"],

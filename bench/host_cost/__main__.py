@@ -10,7 +10,7 @@ from typing import Any
 
 from tabulate import tabulate
 
-from ..harness.versions import NEWEST_ENV, NEWEST_PATH
+from ..harness.versions import OLDEST_ENV, OLDEST_PATH
 from ..targets import Target
 from . import __doc__ as summary
 
@@ -62,7 +62,7 @@ def main() -> None:
     parser.add_argument("--json", action="store_true", help="print the rows as JSON")
     args = parser.parse_args()
     rows = []
-    for env in [{}, NEWEST_ENV] if NEWEST_PATH.exists() else [{}]:
+    for env in [{}, OLDEST_ENV] if OLDEST_PATH.exists() else [{}]:
         rows += (timed := _time_version(env))
         if not args.json:
             _print_table(timed)

@@ -11,12 +11,12 @@ from pathlib import Path
 import pytest
 
 from bench.harness import checkpoint
-from bench.harness.versions import NEWEST_PATH, NEWEST_VERSION
+from bench.harness.versions import NEWEST_VERSION, OLDEST_PATH, OLDEST_VERSION
 from tests.server import ffmpeg
 from tests.server.launching import TORCH
 
 ROOT = Path(__file__).parents[2]
-INSTALLED = {"0.5.23": Path(sysconfig.get_path("purelib")), NEWEST_VERSION: NEWEST_PATH}
+INSTALLED = {NEWEST_VERSION: Path(sysconfig.get_path("purelib")), OLDEST_VERSION: OLDEST_PATH}
 
 
 @pytest.mark.parametrize("version", INSTALLED)

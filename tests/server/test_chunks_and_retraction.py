@@ -4,18 +4,18 @@ import pytest
 
 from bench.harness.judge import generated
 from bench.harness.prompts import Image, Prompt
-from bench.harness.versions import NEWEST_VERSION
+from bench.harness.versions import NEWEST_VERSION, OLDEST_VERSION
 from sglang_mm_resident._switches import MIXED
 from tests.server import client, metrics
-from tests.server.launching import NEWEST, TORCH, TWO_RANKS
+from tests.server.launching import OLDEST, TORCH, TWO_RANKS
 
 CHUNKS = ("--chunked-prefill-size", "32", "--enable-metrics")
 MIXING = {MIXED.variable: "1"}
 RETRACT = {"SGLANG_TEST_RETRACT": "1", "SGLANG_TEST_RETRACT_INTERVAL": "5"}
-# The soak test has overlap and chunks on 0.5.23.
+# The soak test has overlap and chunks on the newest.
 SETUPS = {
-    "0.5.23": (("--disable-overlap-schedule", "--tp", "2"), TORCH | TWO_RANKS),
-    NEWEST_VERSION: (("--enable-streaming-session", "--tokenizer-worker-num", "2"), NEWEST),
+    NEWEST_VERSION: (("--disable-overlap-schedule", "--tp", "2"), TORCH | TWO_RANKS),
+    OLDEST_VERSION: (("--enable-streaming-session", "--tokenizer-worker-num", "2"), OLDEST),
 }
 
 
@@ -67,16 +67,16 @@ class Modes:
         assert [labels["tp_rank"] for labels in metrics.check(server)] == ["0"]
 
 
-class TestOldestWithoutOverlap(Modes):
-    version = "0.5.23"
+class TestNewestWithoutOverlap(Modes):
+    version = NEWEST_VERSION
 
     def test_tensor_parallel(self, server, judge):
         client.check_together(server, judge)
         assert client.pools(server) == server.info()["tp_size"] == 2
 
 
-class TestNewest(Modes):
-    version = NEWEST_VERSION
+class TestOldest(Modes):
+    version = OLDEST_VERSION
 
     @pytest.mark.parametrize("streaming", [False, True])
     def test_session(self, server, judge, streaming):

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from tests.server import client, kv_probe, plugins
-from tests.server.launching import NEWEST, TRITON
+from tests.server.launching import OLDEST, TRITON
 
-SERVERS = {"qwen3-vl": TRITON, "qwen2.5-vl": NEWEST | {"SGLANG_MM_RESIDENT_MEDIA": "0"}}
+SERVERS = {"qwen3-vl": OLDEST, "qwen2.5-vl": TRITON | {"SGLANG_MM_RESIDENT_MEDIA": "0"}}
 LAYERS = 2
 
 

@@ -14,7 +14,7 @@ from transformers.image_utils import load_image
 
 from bench.harness.judge import generated
 from bench.harness.prompts import Image, Prompt, Video
-from bench.harness.versions import NEWEST_ENV
+from bench.harness.versions import OLDEST_ENV
 from bench.soak import with_another_tower
 from tests.server import client, ffmpeg
 from tests.server.client import check, generate
@@ -51,8 +51,8 @@ def libraries(tmp_path_factory):
 
 @pytest.fixture(
     scope="module",
-    params=[("qwen2.5-vl", {}), ("qwen3-vl", NEWEST_ENV)],
-    ids=["qwen2.5-vl", "qwen3-vl on the newest"],
+    params=[("qwen2.5-vl", OLDEST_ENV), ("qwen3-vl", {})],
+    ids=["qwen2.5-vl on the oldest", "qwen3-vl"],
 )
 def setup(request, servers, judges, libraries):
     family, version = request.param

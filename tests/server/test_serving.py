@@ -12,7 +12,7 @@ import pytest
 
 from bench.errors import BenchError
 from bench.harness.prompts import Image, Prompt
-from bench.harness.versions import NEWEST_ENV, NEWEST_VERSION
+from bench.harness.versions import NEWEST_VERSION, OLDEST_ENV
 from bench.serving import guards, results_file, sharegpt
 from bench.serving.cli import main
 from bench.serving.measure import Loader
@@ -103,7 +103,7 @@ def test_side_by_side_on_the_newest_sglang(servers, checkpoints, tmp_path):
     command += ["--preset", "cpu", "cpu:request-rate=80%", f"chat:image-dir={tmp_path}", "video"]
     command += ["--rounds=1", "--num-prompts=2", "--output-len=24", "--video-frames=4"]
     command += ["--image-resolution=336x336", "--stock", "broken:cpu --no-such-flag"]
-    env = os.environ | TORCH | NEWEST_ENV | ffmpeg.library_env(libraries)
+    env = os.environ | TORCH | ffmpeg.library_env(libraries)
     run = subprocess.run(
         [*command, "--profile-server=ours"], env=env, capture_output=True, text=True
     )
@@ -132,7 +132,7 @@ def test_side_by_side_on_the_newest_sglang(servers, checkpoints, tmp_path):
 
 def test_a_control_on_running_servers_resumes(servers, tmp_path, capsys):
     """The stock server is our launcher's, rolled back."""
-    server = servers(env=TORCH | NEWEST_ENV | {"SGLANG_MM_RESIDENT": "0"})
+    server = servers(env=TORCH | OLDEST_ENV | {"SGLANG_MM_RESIDENT": "0"})
     assert "is off (SGLANG_MM_RESIDENT=0): serving stock SGLang" in server.log()
     info, path = server.info(), tmp_path / "r.json"
     assert "mm_resident" not in info and "mm_resident" not in info["internal_states"][0]

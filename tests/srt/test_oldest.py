@@ -1,18 +1,18 @@
-"""Every other test in this folder, again on the newest SGLang."""
+"""Every other test in this folder, again on the oldest SGLang."""
 
 import os
 import subprocess
 import sys
 from pathlib import Path
 
-from bench.harness.versions import NEWEST_ENV, NEWEST_PATH
+from bench.harness.versions import OLDEST_ENV, OLDEST_PATH
 
 
-def test_on_the_newest_sglang():
-    assert (NEWEST_PATH / "sglang").is_dir(), "`make test` installs it"
+def test_on_the_oldest_sglang():
+    assert (OLDEST_PATH / "sglang").is_dir(), "`make test` installs it"
     result = subprocess.run(
         [sys.executable, "-m", "pytest", "-q", Path(__file__).parent, "--ignore", __file__],
-        env=os.environ | NEWEST_ENV,
+        env=os.environ | OLDEST_ENV,
         capture_output=True,
         text=True,
     )
