@@ -2,22 +2,16 @@
 
 from collections.abc import Sequence
 
+from sglang_mm_resident._errors import Refusal
 from sglang_mm_resident._srt import status
 
 _REFUSED = status.Labelled("requests.refused", "Requests refused as bad input")
 
 
-class Refusal(ValueError):
-    """SGLang answers a ValueError with a 400 and its message."""
-
-    def __init__(self, kind: str, message: str) -> None:
-        super().__init__(message)
-        self.kind = kind
-
-    def counted(self) -> ValueError:
-        """Call it once a request, where the error leaves our code."""
-        _REFUSED.add(self.kind)
-        return ValueError(str(self))
+def counted(refusal: Refusal) -> ValueError:
+    """Call it once a request, where the error leaves our code."""
+    _REFUSED.add(refusal.kind)
+    return ValueError(str(refusal))
 
 
 def require_token_ids(ids: Sequence[int], vocabulary: int) -> None:

@@ -14,11 +14,12 @@ from hypothesis import strategies as st
 from bench.harness import checkpoint
 from bench.harness.judge import Judge
 from bench.harness.prompts import Image, Prompt
-from sglang_mm_resident._srt.media import check, files, options
-from sglang_mm_resident._srt.media.library import Library, Media
-from sglang_mm_resident._srt.media.prompt import Composer
-from sglang_mm_resident._srt.media.recipe import resize
-from sglang_mm_resident._srt.refusals import Refusal
+from sglang_mm_resident._errors import Refusal
+from sglang_mm_resident._srt.media import check
+from sglang_mm_resident._vision import files, options
+from sglang_mm_resident._vision.library import Library, Media
+from sglang_mm_resident._vision.prompt import Composer
+from sglang_mm_resident._vision.recipe import resize
 from sglang_mm_resident.kernels._patchify import twin
 from tests.server.ffmpeg import Clip
 

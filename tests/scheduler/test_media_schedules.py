@@ -15,11 +15,12 @@ from bench.harness.judge import Judge
 from bench.harness.prompts import Image, Prompt, Video
 from sglang_mm_resident._errors import LaunchError
 from sglang_mm_resident._srt import compat, status
-from sglang_mm_resident._srt.media import check, files, scheduler
+from sglang_mm_resident._srt.media import check, scheduler
 from sglang_mm_resident._srt.media.encoder import Encoder
-from sglang_mm_resident._srt.media.library import Media
 from sglang_mm_resident._srt.media.processor import describe
-from sglang_mm_resident._srt.media.prompt import Composer
+from sglang_mm_resident._vision import files
+from sglang_mm_resident._vision.library import Media
+from sglang_mm_resident._vision.prompt import Composer
 from sglang_mm_resident.kernels._patchify import op
 
 MEDIA = [Image(56, 84, 1), Image(84, 56, 1), Image(112, 84, 2), Image(56, 56, 3), Video(84, 56, 6)]

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 
 from sglang_mm_resident._srt import selfcheck
-from sglang_mm_resident._srt.media import options
-from sglang_mm_resident._srt.media.recipe import Recipe, resize
+from sglang_mm_resident._vision import options
+from sglang_mm_resident._vision.recipe import Recipe, resize
 from sglang_mm_resident.kernels._patchify import twin
 
 logger = logging.getLogger(__name__)

@@ -10,13 +10,14 @@ import torch
 from sglang.srt.multimodal.processors.qwen_vl import QwenVLImageProcessor
 from sglang.srt.runtime_context import get_mm, get_serving
 
+from sglang_mm_resident._errors import Refusal
 from sglang_mm_resident._srt import compat, status
 from sglang_mm_resident._srt.media import check, item, rules
-from sglang_mm_resident._srt.media.library import Library, Media, Unseen
-from sglang_mm_resident._srt.media.options import layered
-from sglang_mm_resident._srt.media.prompt import Composer, Layout
-from sglang_mm_resident._srt.refusals import Refusal, require_token_ids
+from sglang_mm_resident._srt.refusals import counted, require_token_ids
 from sglang_mm_resident._srt.seams import Seam
+from sglang_mm_resident._vision.library import Library, Media, Unseen
+from sglang_mm_resident._vision.options import layered
+from sglang_mm_resident._vision.prompt import Composer, Layout
 
 MAX_ITEMS = 4096
 _CACHE_MB = 512
@@ -58,7 +59,7 @@ class ResidentProcessor(QwenVLImageProcessor):
         try:
             return describe(await self._lay_out(given, input_text, request_obj), self.hf_config)
         except Refusal as refusal:
-            raise refusal.counted() from None
+            raise counted(refusal) from None
 
     async def _lay_out(self, given: dict[str, list[Any]], prompt: Any, request: Any) -> Layout:
         library, counts = self._library, (len(given["image"]), len(given["video"]))

@@ -3,7 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-from sglang_mm_resident._srt.refusals import Refusal, require_token_ids
+from sglang_mm_resident._errors import Refusal
+from sglang_mm_resident._srt.refusals import counted, require_token_ids
 from sglang_mm_resident._srt.seams import Seam
 
 
@@ -18,7 +19,7 @@ def _validate(
     try:
         _check(obj, input_ids, manager.model_config)
     except Refusal as refusal:
-        raise refusal.counted() from None
+        raise counted(refusal) from None
     original(manager, obj, input_ids, **options)
 
 

@@ -12,10 +12,10 @@ import numpy as np
 from PIL import Image, ImageOps
 from sglang.srt.utils.video_decoder import VideoDecoderWrapper
 
+from sglang_mm_resident._errors import Refusal
 from sglang_mm_resident._srt import compat
-from sglang_mm_resident._srt.media.options import Options
-from sglang_mm_resident._srt.media.recipe import Recipe, Size, resize
-from sglang_mm_resident._srt.refusals import Refusal
+from sglang_mm_resident._vision.options import Options
+from sglang_mm_resident._vision.recipe import Recipe, Size, resize
 
 # Of an image or a frame. Pillow itself opens nothing larger.
 MAX_PIXELS = 178_956_970

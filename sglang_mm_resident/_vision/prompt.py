@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from sglang_mm_resident._srt.media.library import Media
-from sglang_mm_resident._srt.refusals import Refusal
+from sglang_mm_resident._errors import Refusal
+from sglang_mm_resident._vision.library import Media
 
 
 class Run(NamedTuple):

@@ -10,7 +10,7 @@ from transformers.models.qwen2_vl.image_processing_qwen2_vl import smart_resize
 from transformers.models.qwen3_vl import video_processing_qwen3_vl as qwen3
 
 from sglang_mm_resident._srt import compat
-from sglang_mm_resident._srt.media.options import Options, layered
+from sglang_mm_resident._vision.options import Options, layered
 from sglang_mm_resident.kernels._patchify.spec import Spec
 
 Size = tuple[int, int]  # height, width

@@ -11,12 +11,12 @@ import torch
 from PIL import Image, ImageOps
 from sglang.srt.multimodal.cache import MultimodalPreprocessCache, snapshot_media
 
+from sglang_mm_resident._errors import Refusal
 from sglang_mm_resident._srt import compat, status
-from sglang_mm_resident._srt.media import files
-from sglang_mm_resident._srt.media.options import Options
-from sglang_mm_resident._srt.media.recipe import Recipe
 from sglang_mm_resident._srt.media.transport import SharedPixels
-from sglang_mm_resident._srt.refusals import Refusal
+from sglang_mm_resident._vision import files
+from sglang_mm_resident._vision.options import Options
+from sglang_mm_resident._vision.recipe import Recipe
 
 _DECODED = status.Counter("media.decoded", "Image and video files decoded")
 

@@ -4,8 +4,8 @@ import logging
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from sglang_mm_resident._errors import Refusal
 from sglang_mm_resident._srt import status
-from sglang_mm_resident._srt.refusals import Refusal
 
 _SIZE = ("shortest_edge", "longest_edge")
 _SECTIONS = {"image": "images_kwargs", "video": "videos_kwargs"}

@@ -1,0 +1,1 @@
+"""Faults of stock SGLang that we correct, one file for each."""

@@ -1,0 +1,23 @@
+"""The one object that holds a scheduler process's state. A draft model's runner shares it."""
+
+from typing import Any, TypeVar
+
+Part = TypeVar("Part")
+
+
+class WorkerState:
+    """Each feature keeps its part here under that part's class, so that none imports another."""
+
+    def __init__(self) -> None:
+        self._parts: dict[type, Any] = {}
+
+    def put(self, part: Part) -> Part:
+        self._parts[type(part)] = part
+        return part
+
+    def get(self, kind: type[Part]) -> Part | None:
+        return self._parts.get(kind)
+
+
+# Many of SGLang's functions that we hook are given nothing that leads to the model runner.
+STATE = WorkerState()
