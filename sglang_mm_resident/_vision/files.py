@@ -3,6 +3,7 @@
 import contextlib
 import io
 import os
+import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -38,7 +39,9 @@ class Timing:
 class Header:
     tokens: int
     timing: Timing | None
-    decode: Callable[[], np.ndarray]
+    peak_bytes: int  # the most that `decode` holds at once, its result included
+    # (frames, height, width, 3) uint8. It gives up, with an error, soon after the event is set.
+    decode: Callable[[threading.Event], np.ndarray]
 
 
 @contextlib.contextmanager
@@ -64,7 +67,7 @@ def open_image(data: bytes | Image.Image, recipe: Recipe, options: Options) -> H
     size = recipe.image_size((image.height, image.width), options)
     _require_pixels(size)
 
-    def decode() -> np.ndarray:
+    def decode(stop: threading.Event) -> np.ndarray:
         stored = image.size
         ImageOps.exif_transpose(image, in_place=True)
         rgb = image if image.mode == "RGB" else image.convert("RGB")
@@ -72,7 +75,8 @@ def open_image(data: bytes | Image.Image, recipe: Recipe, options: Options) -> H
         turned = size if image.size == stored else size[::-1]
         return resize(pixels.reshape(1, rgb.height, rgb.width, 3), turned)
 
-    return Header(size[0] * size[1] // recipe.side**2, None, decode)
+    peak = 10 * image.height * image.width + 3 * size[0] * size[1]
+    return Header(size[0] * size[1] // recipe.side**2, None, peak, decode)
 
 
 def open_video(data: bytes, recipe: Recipe, options: Options) -> Header:
@@ -88,12 +92,14 @@ def open_video(data: bytes, recipe: Recipe, options: Options) -> Header:
     _require_pixels(size)
     indices += indices[-1:] * (-count % recipe.spec.temporal)
 
-    def decode() -> np.ndarray:
+    def decode(stop: threading.Event) -> np.ndarray:
         frames = np.empty((len(indices), *size, 3), np.uint8)
 
         def fill(share: Any) -> None:
             with VideoDecoderWrapper(data) as decoder:
                 for first in share:
+                    if stop.is_set():
+                        raise InterruptedError("its request ended")
                     batch = decoder.get_frames_at(indices[first : first + _BATCH])
                     frames[first : first + _BATCH] = resize(batch, size)
 
@@ -104,7 +110,8 @@ def open_video(data: bytes, recipe: Recipe, options: Options) -> Header:
         return frames
 
     steps = len(indices) // recipe.spec.temporal
-    return Header(steps * size[0] * size[1] // recipe.side**2, timing, decode)
+    peak = 3 * (len(indices) * size[0] * size[1] + _DECODERS * _BATCH * stored[0] * stored[1])
+    return Header(steps * size[0] * size[1] // recipe.side**2, timing, peak, decode)
 
 
 def _require_pixels(size: Size) -> None:

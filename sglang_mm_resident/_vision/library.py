@@ -2,6 +2,7 @@
 
 import asyncio
 import hashlib
+import threading
 from collections.abc import Callable
 from concurrent.futures import Executor
 from dataclasses import dataclass
@@ -102,6 +103,6 @@ class Library:
 
     def _decode(self, unseen: Unseen) -> Media:
         with files.reading(unseen.name):
-            frames = unseen.header.decode()
+            frames = unseen.header.decode(threading.Event())
         pixels = self.shared.share(frames)
         return Media(unseen.key, unseen.recipe, pixels, unseen.tokens, unseen.header.timing)

@@ -33,6 +33,15 @@ class Composer:
         self._pads = {"image": config.image_token_id, "video": config.video_token_id}
         self._start, self._end = config.vision_start_token_id, config.vision_end_token_id
         self._tokenizer = tokenizer
+        # Each modality's bare placeholder, as text.
+        self.spelling = {name: tokenizer.decode([pad]) for name, pad in self._pads.items()}
+        # What a scheduler needs to find media in a composed prompt, by SGLang's names.
+        self.token_ids = {
+            "im_start_id": self._start,
+            "im_end_id": self._end,
+            "im_token_id": self._pads["image"],
+            "video_token_id": self._pads["video"],
+        }
         # Only Qwen2.5-VL spaces a clip's steps by their real time.
         timed = config.model_type == "qwen2_5_vl"
         self._tokens_per_second = config.vision_config.tokens_per_second if timed else None

@@ -4,6 +4,7 @@ import asyncio
 import functools
 import io
 from concurrent.futures import ThreadPoolExecutor
+from threading import Event
 
 import numpy as np
 import pytest
@@ -40,7 +41,9 @@ def judges(tmp_path_factory):
 @pytest.fixture(scope="module")
 def recipes(judges):
     return functools.cache(
-        lambda family: check.recipes(judges(family).processor, {"image": {}, "video": {}})
+        lambda family: check.recipes(
+            judges(family).processor, {"image": {}, "video": {}}, judges(family).model.config
+        )
     )
 
 
@@ -52,7 +55,7 @@ def png(image):
 def media_of(part, recipes):
     if isinstance(part, Image):
         recipe = recipes["image"]
-        frames, timing = files.open_image(png(part), recipe, recipe.defaults).decode(), None
+        frames, timing = files.open_image(png(part), recipe, recipe.defaults).decode(Event()), None
     else:
         recipe = recipes["video"]
         size = recipe.frame_size((part.height, part.width), part.frames, recipe.defaults)
@@ -107,7 +110,9 @@ def test_a_processor_that_we_would_not_match_is_left_to_stock(
     processor = judges("qwen2.5-vl").processor
     for name, value in change.items():
         monkeypatch.setattr(processor.image_processor, name, value)
-    assert check.recipes(processor, {"image": settings, "video": {}}).keys() == {"video"}
+    assert check.recipes(
+        processor, {"image": settings, "video": {}}, judges("qwen2.5-vl").model.config
+    ).keys() == {"video"}
     assert "every image is left to stock" in caplog.text
 
 

@@ -17,7 +17,7 @@ logger = logging.getLogger(__name__)
 _SIZE = (75, 131)
 
 
-def recipes(processor: Any, settings: dict[str, Any]) -> dict[str, Recipe]:
+def recipes(processor: Any, settings: dict[str, Any], config: Any) -> dict[str, Recipe]:
     """One for each modality whose pixels we reproduce exactly."""
     found = {}
     for modality, given in settings.items():

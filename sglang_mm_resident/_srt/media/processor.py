@@ -35,7 +35,7 @@ class ResidentProcessor(QwenVLImageProcessor):
         self._own_tokenizer = copy.deepcopy(self._tokenizer) if spare is None else spare
         self._composer = Composer(self.hf_config, self._own_tokenizer)
         settings = {"image": self.image_config, "video": self.video_config}
-        self._recipes = check.recipes(self._processor, settings)
+        self._recipes = check.recipes(self._processor, settings, self.hf_config)
         megabytes = get_mm().mm_preprocess_cache_size_mb or _CACHE_MB
         budget = (megabytes << 20) // max(get_serving().tokenizer_worker_num, 1)
         self._library = Library(budget, self.io_executor)

@@ -1,0 +1,21 @@
+"""What is particular to each model family. Cheap to import: no SGLang, torch or Transformers."""
+
+from collections.abc import Mapping
+from types import MappingProxyType
+
+from sglang_mm_resident._families.family import Family
+from sglang_mm_resident._families.qwen2_5_vl import QWEN2_5_VL
+from sglang_mm_resident._families.qwen2_vl import QWEN2_VL
+from sglang_mm_resident._families.qwen3_vl import QWEN3_VL
+
+# By the `model_type` of a checkpoint's config.
+FAMILIES: Mapping[str, Family] = MappingProxyType(
+    {
+        "qwen2_vl": QWEN2_VL,
+        "qwen2_5_vl": QWEN2_5_VL,
+        "qwen3_vl": QWEN3_VL,
+        "qwen3_vl_moe": QWEN3_VL,
+        "qwen3_5": QWEN3_VL,
+        "qwen3_5_moe": QWEN3_VL,
+    }
+)

@@ -1,0 +1,5 @@
+"""Qwen3-VL."""
+
+from sglang_mm_resident._families.family import Family
+
+QWEN3_VL = Family(tower="qwen3_vl")
