@@ -18,6 +18,7 @@ import requests
 from sglang_mm_resident import _plugin, _switches
 
 from ..errors import BenchError
+from . import shapes
 
 HOST = "127.0.0.1"
 _given_ports: set[int] = set()  # A server binds its port only when it has loaded.
@@ -96,7 +97,7 @@ def launch(
     log_path: Path | None = None,
 ) -> Iterator[Server]:
     """Run our launcher, or with `stock` SGLang's own, or else `launcher`, until the block ends."""
-    environment = dict(os.environ)
+    environment = shapes.environment(flags) | dict(os.environ)
     environment.pop(_switches.PLUGIN.variable, None)  # our launcher would obey a 0
     if stock:
         environment[_switches.PLUGIN.variable] = "0"

@@ -1,5 +1,7 @@
 """The sizes of the real models that our figures are measured on."""
 
+import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -45,15 +47,6 @@ class Shape:
     pixels: tuple[int, int]  # an image's fewest and most
     video_pixels: int = 0
     fp8: bool = False  # in blocks of 128 x 128, but for the tower
-
-    @property
-    def environment(self) -> dict[str, str]:
-        """What every server needs beside `--load-format dummy`, to cost what the real model does.
-
-        Dummy routers send most tokens to the same few experts, so a step would read too few
-        weights. This spreads them evenly, for one more small launch a layer on any server.
-        """
-        return {"SGLANG_SIMULATE_UNIFORM_EXPERTS": "1"} if "num_experts" in self.text else {}
 
 
 def decoder(
@@ -183,3 +176,14 @@ def name_of(config: Any) -> str | None:
         ):
             return name
     return None
+
+
+def environment(flags: Sequence[str]) -> dict[str, str]:
+    """What any server with these flags needs, to cost what the real model does.
+
+    Dummy routers send most tokens to the same few experts, so a step would read too few weights.
+    SGLang can spread them evenly, for one more small launch in each layer that has experts.
+    """
+    words = [word for flag in flags for word in flag.split("=", 1)]
+    weightless = ("--load-format", "dummy") in itertools.pairwise(words)
+    return {"SGLANG_SIMULATE_UNIFORM_EXPERTS": "1"} if weightless else {}

@@ -11,7 +11,7 @@ from .shapes import Shape, decoder, experts, rope, siglip, tower
 _WEIGHT_SCALE = 0.15
 _HIDDEN = 256
 _NORMS = ("q_norm.weight", "k_norm.weight")
-# Tests and figures rest on these models' exact weights, so they get no more than their q and k norms.
+# Tests and figures rest on these models' exact weights, so only their q and k norms are drawn.
 _PLAIN = ("qwen2.5-vl", "qwen2-vl", "qwen3-vl", "qwen2")
 
 
