@@ -9,7 +9,7 @@ import torch
 from sglang_mm_resident.kernels._silu_fp8.launch import TABLE_NAME, Settings, table_key
 
 from ..targets import Target
-from . import timing
+from . import moe_routed, timing
 from .moe_contenders import (
     EVEN,
     GROUP_SIZE,
@@ -42,6 +42,7 @@ LEAD_UNDER_SKEW = 9
 def measure() -> Report:
     report = Report()
     if _has_nvidia_fp8():
+        moe_routed.time_on_gpu(report)
         time_on_gpu(report, SHAPES, CASES)
     else:
         report.notes.append("SiLU + FP8 is not timed: its peers need an NVIDIA GPU with e4m3.")

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from sglang_mm_resident.kernels._silu_fp8.launch import Settings, launch
-from sglang_mm_resident.kernels._silu_fp8.spec import SMALLEST_PEAK, Spec, empty_outputs
+from sglang_mm_resident.kernels._silu_fp8.spec import SMALLEST_PEAK, Quantisation, empty_outputs
 
 from .mrope_contenders import vllm_mrope
 from .timing import Call
@@ -53,7 +53,7 @@ class Inputs:
         size = (shape.experts, shape.capacity, 2 * shape.hidden)
         self.x = torch.randn(size, dtype=torch.bfloat16, device=device)
         self.counts = torch.zeros(shape.experts, dtype=torch.int32, device=device)
-        self.codes, self.scales = empty_outputs(self.x, Spec())
+        self.codes, self.scales = empty_outputs(self.x, Quantisation())
 
     def route(self, mean: int, routing: str) -> None:
         self.mean = mean
@@ -62,7 +62,7 @@ class Inputs:
     def ours(self, settings: Settings | None = None, told: bool = False) -> Call:
         tensors = (self.x, self.counts, self.codes, self.scales)
         rows = self.mean * self.shape.experts if told else 0
-        return functools.partial(launch, *tensors, Spec(), settings, expected_rows=rows)
+        return functools.partial(launch, *tensors, Quantisation(), settings, expected_rows=rows)
 
     def contenders(self) -> dict[str, Call]:
         """For plain SiLU on NVIDIA, both servers run their CUDA kernels."""

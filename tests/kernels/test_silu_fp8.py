@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sglang_mm_resident.kernels import _backend, silu_mul_fp8_quant
-from sglang_mm_resident.kernels._silu_fp8.spec import SCALE_FORMATS, Spec, empty_outputs
+from sglang_mm_resident.kernels._silu_fp8.spec import SCALE_FORMATS, Quantisation, empty_outputs
 from tests.kernels import silu_formula as f
 from tests.kernels.guards import Guards, fenced
 
@@ -30,7 +30,7 @@ def run(x, counts, **options):
     """Holds live rows to the formula. Dead rows get NaN, and must stay unwritten."""
     counts = torch.as_tensor(counts, dtype=torch.int32, device=x.device)
     x[~f.live_rows(counts, x.shape[1])] = torch.nan
-    out = f.marked(empty_outputs(x, Spec(**options)))
+    out = f.marked(empty_outputs(x, Quantisation(**options)))
     codes, scales = silu_mul_fp8_quant(x, counts, out=out, **options)
     assert codes is out[0] and scales is out[1]
     f.assert_right(out, x, counts, **options)
@@ -132,7 +132,9 @@ def test_counts_out_of_range_stay_inside_the_buffers(device, scale_format):
     counts = fenced(torch.tensor([-4, 1, 2**40]), device)
     guards = Guards(device)
     # Row-major scales, too.
-    out = [guards(each) for each in f.marked(empty_outputs(x, Spec(scale_format=scale_format)))]
+    out = [
+        guards(each) for each in f.marked(empty_outputs(x, Quantisation(scale_format=scale_format)))
+    ]
     silu_mul_fp8_quant(x, counts, scale_format=scale_format, out=out)
     guards.check()
     f.assert_right(out, x, counts, scale_format=scale_format)

@@ -19,13 +19,13 @@ from sglang_mm_resident.kernels._silu_fp8.launch import (
     launch,
     table_key,
 )
-from sglang_mm_resident.kernels._silu_fp8.spec import Spec, empty_outputs
+from sglang_mm_resident.kernels._silu_fp8.spec import Quantisation, empty_outputs
 from tests.kernels import silu_formula as f
 
 SPECS = [
-    Spec(),
-    Spec(32, "ue8m0_packed", alpha=1.702, limit=7.0),
-    Spec(128, "ue8m0", limit=7.0, limit_after_silu=True),
+    Quantisation(),
+    Quantisation(32, "ue8m0_packed", alpha=1.702, limit=7.0),
+    Quantisation(128, "ue8m0", limit=7.0, limit_after_silu=True),
 ]
 
 
@@ -49,7 +49,7 @@ def compile_everything():
         for spec in SPECS
     ]
     variants = {
-        captured(tokens, Spec(), aot.CHIPS["sm_90"], layout).variant("sm_90")
+        captured(tokens, Quantisation(), aot.CHIPS["sm_90"], layout).variant("sm_90")
         for tokens in (1, 3, 16, 2048, 2**20)
         for layout in ("deepgemm", "column_major")
     }
@@ -120,9 +120,9 @@ def test_expected_rows_size_the_grid_within_its_limits():
 
 def test_a_wrong_guess_at_the_rows_changes_no_value(device):
     x, counts = f.activations(2, 300, 128, device), torch.tensor([3, 1], device=device)
-    out = f.marked(empty_outputs(x, Spec()))
+    out = f.marked(empty_outputs(x, Quantisation()))
     chip = dataclasses.replace(chip_of(device), multiprocessors=1)
-    launch(x, counts, *out, Spec(), Settings(rows_per_program=1), chip, expected_rows=512)
+    launch(x, counts, *out, Quantisation(), Settings(rows_per_program=1), chip, expected_rows=512)
     f.assert_right(out, x, counts)
     f.assert_dead_rows_untouched(out, counts)
 

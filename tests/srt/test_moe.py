@@ -1,7 +1,6 @@
 """Our kernel at its call site, inside SGLang's own MoE layer and masked DeepGEMM runner."""
 
 import inspect
-import logging
 from collections import defaultdict
 from types import SimpleNamespace
 
@@ -20,9 +19,10 @@ from sglang.version import __version__ as sglang_version
 
 from bench.kernels import aot
 from sglang_mm_resident import _switches
-from sglang_mm_resident._srt import seams, status
+from sglang_mm_resident._srt import moe, seams, status
+from sglang_mm_resident._srt.moe import calls, masked
 from sglang_mm_resident._srt.moe import check as moe_check
-from sglang_mm_resident._srt.moe import hooks as moe
+from sglang_mm_resident._srt.state import STATE
 from sglang_mm_resident.kernels import _backend
 from tests.kernels import silu_formula as f
 
@@ -41,11 +41,11 @@ def hooked(monkeypatch):
     monkeypatch.setattr(HookRegistry, "_patched", set())
     monkeypatch.setattr(status, "counts", defaultdict(int))
     monkeypatch.setattr(status, "facts", {})
-    monkeypatch.setattr(moe, "_checked", set())
+    monkeypatch.setattr(STATE, "_parts", {calls.Checked: calls.Checked()})
     # The full check has tests of its own.
     monkeypatch.setattr(moe_check, "_ROWS", 1)
     use_ue8m0(monkeypatch, False)
-    seams.install(moe.seams())
+    seams.install(masked.seams())
     alone = dict(moe_ep_size=1, moe_ep_rank=0, moe_tp_size=1, moe_tp_rank=0, tp_group=None)
     with (
         get_context().override_server_args(),
@@ -80,7 +80,8 @@ def moe_layer(hidden=HIDDEN, block=128, **options):
 
 
 def prepare(device, *layers):
-    moe.prepare(SimpleNamespace(model=torch.nn.ModuleList(layers), device=device.type))
+    model = torch.nn.ModuleList(layers).to(device)
+    moe.prepare(SimpleNamespace(model=model, dtype=torch.bfloat16, is_draft_worker=False))
 
 
 def second_gemm_input(layer, x, counts):
@@ -94,14 +95,14 @@ def second_gemm_input(layer, x, counts):
 
     hidden_states = x.new_empty((*x.shape[:2], 128), dtype=torch.float8_e4m3fn)
     scales = x.new_empty((*x.shape[:2], 1), dtype=torch.int32)
-    masked = deep_gemm.DeepGemmRunnerInput(hidden_states, scales, True, counts, expected_m=2)
+    given = deep_gemm.DeepGemmRunnerInput(hidden_states, scales, True, counts, expected_m=2)
     block_shape = layer.quant_config.weight_block_size
     weights = deep_gemm.DeepGemmMoeQuantInfo(
         layer.w13_weight, layer.w2_weight, use_fp8=True, block_shape=block_shape
     )
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(deep_gemm_wrapper, "grouped_gemm_nt_f8f8bf16_masked", gemm)
-        layer.runner.runner_core.run(masked, weights, {"hidden_states_device": x.device})
+        layer.runner.runner_core.run(given, weights, {"hidden_states_device": x.device})
     return inputs[1]
 
 
@@ -118,10 +119,12 @@ def assert_same(ours, stocks, counts):
     f.assert_close(ours, live, f.code_numbers(codes), f.scale_values(scales, HIDDEN // 128))
 
 
-def test_the_seam_holds_and_only_when_switched_on(monkeypatch):
-    assert len(moe.seams()) == 2 and seams.faults(moe.seams()) == []
+def test_the_seam_holds_and_only_when_asked_for(monkeypatch, device):
+    assert len(masked.seams()) == 2 and seams.faults(masked.seams()) == []
     monkeypatch.delenv(_switches.MOE.variable)
-    assert moe.seams() == []
+    assert masked.seams() == []
+    prepare(device, moe_layer())
+    assert "needs SGLANG_MM_RESIDENT_MOE=1" in status.facts["moe.reason"]
 
 
 # Stock gets fp32 copies throughout: on bf16 it rounds its intermediates, and we do not.
@@ -183,7 +186,7 @@ def assert_left_to_stock(reason, *args, **options):
     def stock(*given_args, **given_options):
         return given_args, given_options
 
-    seam, _ = moe.seams()
+    seam, _ = masked.seams()
     assert seam.hook(stock, *args, **options) == (args, options)
     assert status.counts == {"moe.stock_calls": 1, f"moe.stock_reasons.{reason}": 1}
 
@@ -206,16 +209,15 @@ def test_other_calls_go_to_stock_and_are_counted(x, counts, reason, args, option
 
 
 def test_the_kernel_is_told_as_many_rows_as_the_gemms_expect(monkeypatch, x, counts):
-    told, quantise = [], moe.silu_mul_fp8_quant
+    told, quantise = [], masked.silu_mul_fp8_quant
 
     def recording(*args, **options):
         told.append(options["expected_rows"])
         return quantise(*args, **options)
 
-    monkeypatch.setattr(moe, "silu_mul_fp8_quant", recording)
+    monkeypatch.setattr(masked, "silu_mul_fp8_quant", recording)
     second_gemm_input(moe_layer(), x, counts)
-    getattr(deep_gemm, CALL_SITE)(x, counts, 128, 2)
-    assert told == [2 * EXPERTS, 0]
+    assert told == [2 * EXPERTS]
 
 
 def test_a_device_without_triton_keeps_stocks_kernel(monkeypatch, x, counts):
@@ -226,7 +228,7 @@ def test_a_device_without_triton_keeps_stocks_kernel(monkeypatch, x, counts):
 def test_prepare_warms_each_variant_once_and_serving_needs_no_other(device, x, counts):
     layers = [moe_layer(), moe_layer(), moe_layer(block=32), moe_layer(**ALPHA)]
     prepare(device, *layers)
-    assert len(moe._checked) == 3
+    assert len(STATE.get(calls.Checked).shapes) == 3
     assert aot.capture(lambda: prepare(device, *layers)) == []
     for layer in layers:
         assert len(aot.capture(lambda layer=layer: second_gemm_input(layer, x, counts))) == 1
@@ -239,20 +241,15 @@ def test_an_unforeseen_variant_is_checked_before_its_first_use(x, counts):
     assert status.counts == {"moe.kernel_calls": 2, "moe.late_checks": 1}
 
 
-def test_a_model_that_never_reaches_the_kernel_gets_one_log_line(device, caplog):
-    with get_flags().moe.override(runner_backend=MoeRunnerBackend.TRITON):
-        on_another_runner = moe_layer()
-    with caplog.at_level(logging.INFO, moe.logger.name):
-        prepare(device, torch.nn.Linear(1, 1), moe_layer(block=None), on_another_runner)
-        prepare(device, moe_layer(gemm1_alpha=1.702))
-    no_layer, unsupported = (each.message for each in caplog.records if each.name == moe.__name__)
-    assert "SGLANG_MM_RESIDENT_MOE is on, but has no effect" in no_layer
-    assert "need stock code (activation)" in unsupported
-    assert not moe._checked
+def test_a_model_that_never_reaches_the_kernel_says_why(device):
+    prepare(device, torch.nn.Linear(1, 1), moe_layer(block=None))
+    assert status.facts["moe.reason"].startswith("no layer has FP8 experts")
+    prepare(device, moe_layer(gemm1_alpha=1.702))
+    assert status.facts["moe.reason"] == "the experts' activation is not supported"
+    assert not status.facts["moe.enabled"]
 
 
 def test_switched_off_prepare_only_reports(monkeypatch, device):
     monkeypatch.setenv(_switches.MOE.variable, "0")
-    prepare(device, moe_layer())
-    assert status.facts == {"moe.enabled": False}
-    assert not moe._checked
+    assert aot.capture(lambda: prepare(device, moe_layer())) == moe.seams() == []
+    assert status.facts == {"moe.enabled": False, "moe.reason": "SGLANG_MM_RESIDENT_MOE is off"}

@@ -1,5 +1,36 @@
-"""The SiLU + FP8 kernel, in SGLang's masked DeepGEMM runner."""
+"""SiLU-multiply and FP8 quantisation in one launch, between an MoE layer's two products."""
 
-from sglang_mm_resident._srt.moe.hooks import prepare, seams
+from typing import Any
 
-__all__ = ["prepare", "seams"]
+from sglang_mm_resident._srt import status
+from sglang_mm_resident._srt.moe import calls, masked, routed
+from sglang_mm_resident._srt.seams import Seam
+from sglang_mm_resident._srt.state import STATE
+from sglang_mm_resident._switches import MOE
+
+
+def seams() -> list[Seam]:
+    return [*routed.seams(), *masked.seams()] if MOE.on else []
+
+
+def prepare(runner: Any) -> None:
+    """Checks, and so compiles, every variant of the kernels that the runner's model will call."""
+    for counter in calls.COUNTERS:
+        counter.add(0)
+    reason = _check(runner)
+    status.decide("moe.draft" if runner.is_draft_worker else "moe", reason, log=MOE.asked_for)
+
+
+def _check(runner: Any) -> str | None:
+    if not MOE.on:
+        return f"{MOE.variable} is off"
+    layers = [layer for layer in runner.model.modules() if hasattr(layer, "w13_weight")]
+    plans = {masked.plan_for(layer) or routed.plan_for(layer, runner.dtype) for layer in layers}
+    reasons = sorted(calls.REASONS.explanations[plan] for plan in plans if isinstance(plan, str))
+    variants = [plan for plan in plans if plan and not isinstance(plan, str)]
+    if not variants:
+        return "; ".join(reasons) or "no layer has FP8 experts on the triton or deep_gemm runner"
+    checked = STATE.get(calls.Checked) or STATE.put(calls.Checked())
+    for variant in variants:
+        checked.add(variant)
+    return None

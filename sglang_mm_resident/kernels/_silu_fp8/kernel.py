@@ -12,7 +12,7 @@ _LOG2_E = tl.constexpr(1.4426950408889634)
 
 
 @triton.jit
-def _activate(
+def activate(
     gate: tl.tensor,
     up: tl.tensor,
     ALPHA: tl.constexpr,
@@ -110,7 +110,7 @@ def silu_mul_fp8_kernel(
             columns = groups[:, None] * GROUP_SIZE + tl.arange(0, GROUP_SIZE)
             gate = tl.load(x_row + columns, mask=real[:, None]).to(tl.float32)
             up = tl.load(x_row + GROUPS * GROUP_SIZE + columns, mask=real[:, None]).to(tl.float32)
-            values = _activate(gate, up, ALPHA, LIMIT, LIMIT_AFTER_SILU)
+            values = activate(gate, up, ALPHA, LIMIT, LIMIT_AFTER_SILU)
 
             peak = tl.maximum(tl.max(tl.abs(values), axis=1), SMALLEST_PEAK)
             if SCALE_FORMAT == "fp32":

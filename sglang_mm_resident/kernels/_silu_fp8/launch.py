@@ -8,7 +8,7 @@ import torch
 from sglang_mm_resident.kernels import _tuning
 from sglang_mm_resident.kernels._chip import Chip, chip_of
 from sglang_mm_resident.kernels._silu_fp8.kernel import silu_mul_fp8_kernel
-from sglang_mm_resident.kernels._silu_fp8.spec import LARGEST_CODE, SMALLEST_PEAK, Spec
+from sglang_mm_resident.kernels._silu_fp8.spec import LARGEST_CODE, SMALLEST_PEAK, Quantisation
 
 # A thread loads this many 16-bit values at once, 16 bytes. With two such loads side by side, each
 # would use only half of every 32-byte memory sector.
@@ -54,7 +54,7 @@ def launch(
     counts: torch.Tensor,
     codes: torch.Tensor,
     scales: torch.Tensor,
-    spec: Spec,
+    spec: Quantisation,
     settings: Settings | None = None,
     chip: Chip | None = None,
     expected_rows: int = 0,

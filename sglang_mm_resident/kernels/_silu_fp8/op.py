@@ -5,8 +5,8 @@ import torch
 from sglang_mm_resident.kernels import _backend
 from sglang_mm_resident.kernels._silu_fp8.launch import launch, settings_for
 from sglang_mm_resident.kernels._silu_fp8.spec import (
+    Quantisation,
     Quantised,
-    Spec,
     check_inputs,
     check_outputs,
     empty_outputs,
@@ -44,7 +44,7 @@ def silu_mul_fp8_quant(
 
     `expected_rows` is a guess at the sum of the counts, or 0. It changes the speed, not the result.
     """
-    spec = Spec(group_size, scale_format, fp8_dtype, alpha, limit, limit_after_silu)
+    spec = Quantisation(group_size, scale_format, fp8_dtype, alpha, limit, limit_after_silu)
     check_inputs(x, tokens_per_expert, spec, scale_layout)
     if not isinstance(expected_rows, int) or expected_rows < 0:
         raise ValueError(f"expected_rows must be an integer, at least 0, not {expected_rows!r}")

@@ -25,7 +25,7 @@ Quantised = tuple[torch.Tensor, torch.Tensor]
 
 
 @dataclass(frozen=True)
-class Spec:
+class Quantisation:
     """The keyword arguments of `silu_mul_fp8_quant` that decide its values."""
 
     group_size: int = 128
@@ -60,7 +60,9 @@ class Spec:
         return -(-groups // 4) if self.packed else groups
 
 
-def check_inputs(x: torch.Tensor, counts: torch.Tensor, spec: Spec, scale_layout: str) -> None:
+def check_inputs(
+    x: torch.Tensor, counts: torch.Tensor, spec: Quantisation, scale_layout: str
+) -> None:
     _require_one_of("scale_layout", scale_layout, tuple(_TOKEN_ALIGNMENT))
     require_tensors(x=x, tokens_per_expert=counts)
     if x.ndim != 3:
@@ -79,7 +81,9 @@ def check_inputs(x: torch.Tensor, counts: torch.Tensor, spec: Spec, scale_layout
     _require_like("tokens_per_expert", counts, (x.shape[0],), counts.dtype, x.device)
 
 
-def check_outputs(out: Quantised, x: torch.Tensor, counts: torch.Tensor, spec: Spec) -> None:
+def check_outputs(
+    out: Quantised, x: torch.Tensor, counts: torch.Tensor, spec: Quantisation
+) -> None:
     pair = isinstance(out, tuple | list) and len(out) == 2
     if not pair or not all(isinstance(tensor, torch.Tensor) for tensor in out):
         raise ValueError("out must be a pair of tensors, (codes, scales)")
@@ -97,7 +101,7 @@ def check_outputs(out: Quantised, x: torch.Tensor, counts: torch.Tensor, spec: S
     require_apart("out[0]", codes, "out[1]", scales)
 
 
-def empty_outputs(x: torch.Tensor, spec: Spec, scale_layout: str = "deepgemm") -> Quantised:
+def empty_outputs(x: torch.Tensor, spec: Quantisation, scale_layout: str = "deepgemm") -> Quantised:
     experts, tokens, hidden = x.shape[0], x.shape[1], x.shape[2] // 2
     padded = tokens + -tokens % _TOKEN_ALIGNMENT[scale_layout]
     codes = x.new_empty((experts, tokens, hidden), dtype=spec.fp8_dtype)

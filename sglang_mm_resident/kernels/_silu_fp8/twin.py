@@ -2,15 +2,19 @@
 
 import torch
 
-from sglang_mm_resident.kernels._silu_fp8.spec import LARGEST_CODE, SMALLEST_PEAK, Spec
+from sglang_mm_resident.kernels._silu_fp8.spec import LARGEST_CODE, SMALLEST_PEAK, Quantisation
 
 
 @torch.no_grad()
 def twin(
-    x: torch.Tensor, counts: torch.Tensor, codes: torch.Tensor, scales: torch.Tensor, spec: Spec
+    x: torch.Tensor,
+    counts: torch.Tensor,
+    codes: torch.Tensor,
+    scales: torch.Tensor,
+    spec: Quantisation,
 ) -> None:
     """Computes every row and keeps the live ones, so that it too never reads a count."""
-    values = _activate(x, spec).unflatten(2, (-1, spec.group_size))
+    values = activate(x, spec).unflatten(2, (-1, spec.group_size))
     largest = LARGEST_CODE[spec.fp8_dtype]
     peak = values.abs().nan_to_num(0.0, torch.inf).amax(3).clamp_min(SMALLEST_PEAK)
     if spec.scale_format == "fp32":
@@ -30,7 +34,7 @@ def twin(
     scales.copy_(torch.where(live, scale, scales))
 
 
-def _activate(x: torch.Tensor, spec: Spec) -> torch.Tensor:
+def activate(x: torch.Tensor, spec: Quantisation) -> torch.Tensor:
     gate, up = x.float().chunk(2, dim=2)
     if spec.limit is not None:
         up = up.clamp(-spec.limit, spec.limit)
