@@ -95,7 +95,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--rounds", type=specs.positive, metavar="N", help="(default: 6; side by side, 3)")
     add("--output", type=Path, metavar="FILE", help="resumed if it exists (results/serving-N.json)")
     add("--show", type=Path, metavar="FILE", help="print and plot a results file; measure nothing")
-    add("--check", action="store_true", help="exit with 1 if ours is worse or misses a target")
+    add("--check", action="store_true", help="exit with 1 if ours is measurably worse than stock")
 
     add = parser.add_argument_group("workloads").add_argument
     add(

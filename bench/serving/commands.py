@@ -3,6 +3,7 @@
 import contextlib
 import fcntl
 import hashlib
+import importlib
 import json
 import sys
 import tempfile
@@ -13,9 +14,7 @@ from pathlib import Path
 from sglang_mm_resident import _plugin
 
 from ..errors import BenchError, note
-from ..harness import shapes
-from . import endpoint, generator, machine, plan, replay, results_file, rounds, sharegpt, table
-from . import targets as goals
+from . import endpoint, machine, plan, replay, results_file, rounds, sharegpt, stats, table
 from .fleet import Fleet
 from .measure import WARM_UP_SEED, Loader, inspect, warm_up_of
 from .presets import Workload
@@ -43,27 +42,26 @@ def compare(args: Namespace) -> int:
 
 
 def show(path: Path, check: bool) -> int:
-    from . import plot  # Matplotlib is slow to import.
-
     found = results_file.read(path)
+    print(table.render(found), flush=True)
     if found.comparisons():
+        from . import plot  # Matplotlib is slow to import.
+
         try:
             plot.draw(found).savefig(picture := path.with_suffix(".png"))
             note(f"Plot: {picture}")
         except OSError as error:
             note(f"No plot: {error}")
-    targets = goals.targets(found)
-    print(table.render(found, targets))
     if found.faults():
         return 2
-    return 1 if check and not (goals.no_loss(found) and all(t.met for t in targets)) else 0
+    return 1 if check and not stats.no_loss(found) else 0
 
 
 def _inputs(args: Namespace, scratch: Path) -> tuple[Setup, Traffic]:
-    bodies = replay.read(args.replay) if args.replay else []
+    bodies = replay.read(args.replay) if args.replay else {}
     setup = plan.setup_of(args, len(bodies))
     traffic = Traffic(setup.model or "", scratch / "sharegpt.json", bodies)
-    hashes = [hashlib.sha256(json.dumps(bodies).encode()).hexdigest()] if bodies else []
+    hashes = [hashlib.sha256(json.dumps([*bodies.values()]).encode()).hexdigest()] if bodies else []
     if counts := [each.prompts for each in setup.workloads if each.source == "sharegpt"]:
         hashes.append(sharegpt.prepare(args.dataset_path, scratch / "sharegpt.json", max(counts)))
     setup.dataset_sha256 = " ".join(hashes) or None
@@ -85,14 +83,14 @@ def _measure(args: Namespace, found: Results, traffic: Traffic, path: Path) -> N
             fleet.launch_all(profiled=bool(args.profile_server))
         _describe(found, traffic, path)
         if todo:
-            found.shape = _shape(traffic)
-        if all_at_once:
-            for part in ("requests", "metrics"):
-                generator.sglang_part(part)
+            _ = traffic.processor  # a model that cannot be loaded is named here
+        if all_at_once:  # While the servers start, do all that needs none.
             for workload in setup.workloads:
                 traffic.of(warm_up_of(workload), WARM_UP_SEED)
             for seed, workload, _ in todo:
                 traffic.of(workload, seed)
+            for slow in (f"{__package__}.plot", "scipy.special"):
+                importlib.import_module(slow)
             note("The requests are ready.")
             fleet.await_all(loader)
         with _locked(args.lock):
@@ -122,16 +120,6 @@ def _describe(found: Results, traffic: Traffic, path: Path) -> None:
     if found.rows:
         results_file.require_same(path, found.machine, facts)
     found.machine = facts
-
-
-def _shape(traffic: Traffic) -> str | None:
-    from transformers import AutoConfig
-
-    _ = traffic.processor  # a model that cannot be loaded is named here
-    try:
-        return shapes.name_of(AutoConfig.from_pretrained(traffic.model, trust_remote_code=False))
-    except (OSError, ValueError):  # a tokenizer alone, or a model that Transformers lacks
-        return None
 
 
 def _profile(found: Results, name: str, fleet: Fleet, loader: Loader, folder: Path) -> None:

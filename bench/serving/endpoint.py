@@ -38,9 +38,13 @@ def command(url: str, route: str, body: object = None) -> None:
         raise BenchError(f"{route} gave HTTP {response.status_code}: {response.text[:200]}")
 
 
+def authorization() -> dict[str, str]:
+    key = os.environ.get("OPENAI_API_KEY")
+    return {"Authorization": f"Bearer {key}"} if key else {}
+
+
 def _call(method: str, url: str, route: str, body: object = None) -> requests.Response:
-    key = os.environ.get("OPENAI_API_KEY")  # the load generator reads the same variable
-    headers = {"Authorization": f"Bearer {key}"} if key else {}
+    headers = authorization()
     try:
         response = requests.request(method, url + route, json=body, headers=headers, timeout=60)
     except requests.Timeout as error:

@@ -31,8 +31,11 @@ class Fleet(contextlib.ExitStack):
             key = secrets.token_hex()
             self._flags = [*self._flags, "--admin-api-key", key]
             self.enter_context(mock.patch.dict(os.environ, OPENAI_API_KEY=key))
-        for server in self._setup.servers:
-            self._kept[server.name] = self.enter_context(self._launch(server))
+        stacks = [contextlib.ExitStack() for _ in self._setup.servers]
+        pool = self.enter_context(ThreadPoolExecutor(len(stacks)))  # Each takes seconds to stop.
+        self.callback(lambda: list(pool.map(contextlib.ExitStack.close, stacks)))
+        for server, stack in zip(self._setup.servers, stacks, strict=True):
+            self._kept[server.name] = stack.enter_context(self._launch(server))
 
     def await_all(self, loader: Loader) -> None:
         """Warms each up as soon as it is ready. One that fails is stopped."""

@@ -12,7 +12,6 @@ from ..errors import BenchError, note
 from . import endpoint, generator, guards
 from .presets import Workload
 from .results import Contender, Measurement, Row
-from .stats import METRICS
 from .traffic import Traffic
 
 WARM_UP_SEED = 0  # rounds count from 1
@@ -36,7 +35,7 @@ def warm_up_of(workload: Workload) -> Workload:
     return workload.but(
         name="warm-up",
         preset="",
-        prompts=min(workload.prompts, workload.concurrency or 32),
+        prompts=min(workload.prompts, workload.concurrency or 32 // workload.questions),
         concurrency=None,
         turns=min(workload.turns, 2),
         frames=min(workload.frames, 32),
@@ -52,8 +51,7 @@ class Loader:
     timeout: float
 
     def warm_up(self, url: str, workload: Workload) -> None:
-        brief = warm_up_of(workload)
-        guards.check_requests(brief, self._send(url, brief, WARM_UP_SEED))
+        guards.check_requests(self._send(url, warm_up_of(workload), WARM_UP_SEED))
 
     def measure(
         self, server: Contender, url: str, workload: Workload, seed: int, rate: float | None
@@ -67,10 +65,10 @@ class Loader:
             after = endpoint.server_info(url)
         except BenchError as error:
             raise Died("the server died or stopped answering during the run") from error
-        guards.check_requests(workload, load)
+        guards.check_requests(load)
         if load.client_busy > _BUSY_CLIENT:
             note(f"warning: the client was busy {load.client_busy:.0%} of the time, and may limit")
-        measurement = self._measurement(load, after, rate)
+        measurement = _measurement(workload, load, after, rate)
         row = Row(seed=seed, workload=workload.name, server=server.name, measurement=measurement)
         if not server.stock:
             try:
@@ -90,7 +88,7 @@ class Loader:
         start = threading.Timer(delay, _start_profile, (url, body))
         start.start()
         try:
-            guards.check_requests(workload, self._send(url, workload, WARM_UP_SEED))
+            guards.check_requests(self._send(url, workload, WARM_UP_SEED))
         finally:
             start.cancel()
             start.join()
@@ -104,28 +102,26 @@ class Loader:
         starts = generator.arrivals(len(conversations), rate, seed)
         return generator.run(url, conversations, starts, workload.concurrency, self.timeout)
 
-    def _measurement(
-        self, load: generator.Load, info: dict[str, Any], rate: float | None
-    ) -> Measurement:
-        figures = generator.figures(load, self.traffic.tokenizer)
-        for metric in METRICS:
-            if figures.get(metric.field, 0) <= 0:
-                raise BenchError(f"the load generator measured no {metric.field}")
-        pairs = zip(load.requests, load.replies, strict=True)
-        return Measurement(
-            output_throughput=figures.pop("output_throughput"),
-            mean_ttft_ms=figures.pop("mean_ttft_ms"),
-            median_itl_ms=figures.pop("median_itl_ms"),
-            input_tokens=sum(reply.prompt_len for reply in load.replies),
-            image_tokens=sum(
-                got.prompt_len - sent.text_tokens for sent, got in pairs if sent.files
-            ),
-            output_tokens=sum(reply.output_len for reply in load.replies),
-            model=info["model_path"],
-            sglang=info["version"],
-            mm_resident=info.get("mm_resident"),
-            generator=figures | ({"arrival_rate": rate} if rate else {}),
-        )
+
+def _measurement(
+    workload: Workload, load: generator.Load, info: dict[str, Any], rate: float | None
+) -> Measurement:
+    figures, replies = generator.figures(load), load.replies
+    if workload.shares_prefix:
+        figures["prefilled_over_distinct"] = generator.prefilled_over_distinct(load)
+    with_media = [reply for reply in replies if reply.request.unread_tokens]
+    return Measurement(
+        output_throughput=figures.pop("output_throughput"),
+        mean_ttft_ms=figures.pop("mean_ttft_ms"),
+        median_itl_ms=figures.pop("median_itl_ms"),
+        input_tokens=sum(reply.prompt_tokens for reply in replies),
+        image_tokens=sum(reply.prompt_tokens - reply.request.text_tokens for reply in with_media),
+        output_tokens=sum(reply.output_tokens for reply in replies),
+        model=info["model_path"],
+        sglang=info["version"],
+        mm_resident=info.get("mm_resident"),
+        generator=figures | ({"arrival_rate": rate} if rate else {}),
+    )
 
 
 def _start_profile(url: str, body: dict[str, Any]) -> None:

@@ -9,16 +9,16 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageOps
 
-from ..errors import BenchError
+from ..errors import BenchError, note
 
 Size = tuple[int, int]
-_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff")
 _STAMP = 16  # pixels of noise, square, that make a photograph new
+_UNREADABLE = (OSError, ValueError, Image.DecompressionBombError)
 _BLOCK = 32  # pixels of one colour, square, in a clip
 
 
 def image(size: Size, seed: Sequence[int], folder: str | None = None) -> str:
-    """A JPEG of noise, as SGLang's load generator makes, or of a photograph in `folder`."""
+    """A JPEG of noise, or of a photograph in `folder`."""
     random = np.random.default_rng(seed)
     width, height = (_STAMP, _STAMP) if folder else size
     picture = Image.fromarray(random.integers(0, 256, (height, width, 3), np.uint8))
@@ -48,14 +48,20 @@ def clip(size: Size, seed: Sequence[int], frames: int) -> str:
 def photographs(folder: str) -> list[Path]:
     if not Path(folder).is_dir():
         raise BenchError(f"{folder} is not a folder")
-    paths = [
-        path
-        for path in sorted(Path(folder).rglob("*"))
+    paths, unreadable = [], []
+    for path in sorted(Path(folder).rglob("*")):
         # macOS leaves a hidden "._name.jpg" beside each file that it copies.
-        if path.suffix.lower() in _SUFFIXES and not path.name.startswith(".") and path.is_file()
-    ]
+        if path.is_file() and not path.name.startswith("."):
+            try:
+                Image.open(path).close()
+                paths.append(path)
+            except _UNREADABLE:
+                unreadable.append(str(path.relative_to(folder)))
+    if unreadable:
+        names = ", ".join(unreadable[:20]) + ", ..." * (len(unreadable) > 20)
+        note(f"warning: left out {len(unreadable)} in {folder} that Pillow cannot read: {names}")
     if not paths:
-        raise BenchError(f"{folder} holds no image: none ends in {', '.join(_SUFFIXES)}")
+        raise BenchError(f"{folder} holds no image that Pillow can read")
     return paths
 
 
@@ -64,7 +70,7 @@ def _fitted(path: Path, size: Size) -> Image.Image:
     try:
         with Image.open(path) as original:
             return ImageOps.fit(ImageOps.exif_transpose(original).convert("RGB"), size)
-    except (OSError, ValueError, Image.DecompressionBombError) as error:
+    except _UNREADABLE as error:
         raise BenchError(f"cannot read the image {path}: {error}") from error
 
 

@@ -11,7 +11,6 @@ from sglang_mm_resident import _plugin, _switches
 
 from ..errors import BenchError
 from . import media, specs
-from .guards import MOE
 from .presets import PRESETS, Workload
 from .results import BASELINE, OURS, Contender, Setup
 
@@ -21,7 +20,7 @@ _NEEDS = {"images": "images", "image_dir": "images", "frames": "frames", "size":
 def setup_of(args: Namespace, replayed: int = 0) -> Setup:
     workloads, model = _workloads(args, replayed), args.model_path
     presets = [each.preset for each in workloads]
-    servers = _servers(args, moe="sharegpt" in presets)
+    servers = _servers(args)
     names = [each.name for each in workloads]
     _require_distinct(names, "workloads", "Give one another, as in --preset short:name=other")
     for server in servers:
@@ -77,7 +76,7 @@ def _fitting(preset: Workload, changes: specs.Changes) -> specs.Changes:
     return {k: v for k, v in changes.items() if k not in _NEEDS or getattr(preset, _NEEDS[k])}
 
 
-def _servers(args: Namespace, moe: bool) -> list[Contender]:
+def _servers(args: Namespace) -> list[Contender]:
     second = f"{BASELINE} again" if args.control else OURS
     servers = {
         BASELINE: Contender(name=BASELINE, stock=True, url=args.stock_url),
@@ -88,13 +87,11 @@ def _servers(args: Namespace, moe: bool) -> list[Contender]:
         if server.name in (BASELINE, OURS) and server.stock != (server.name == BASELINE):
             raise BenchError(f"the name {server.name} is for --{server.name}")
         servers[server.name] = server
-    # A running server has its own switches: ours say only whether to expect the MoE kernel.
-    inherited = {MOE: "1"} if moe else {}
-    inherited |= {
+    inherited = {
         name: value
         for name, value in os.environ.items()
         if name.startswith(f"{_switches.PLUGIN.variable}_") and value.strip()
-        if not args.stock_url or name in inherited
+        if not args.stock_url  # a running server has its own
     }
     for server in servers.values():
         if not server.stock:

@@ -7,11 +7,12 @@ from typing import Any
 from ..errors import BenchError
 
 _FORM = '{"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 64}'
+ROUTE = "/v1/chat/completions"
 LENGTH_FIELDS = ("max_completion_tokens", "max_tokens")
 
 
-def read(path: Path) -> list[dict[str, Any]]:
-    """Also takes the lines of OpenAI's batch files, which hold each request under "body"."""
+def read(path: Path) -> dict[int, dict[str, Any]]:
+    """By line number. A line of an OpenAI batch file holds its request under "body"."""
     try:
         data = path.read_bytes()
         text = data.decode(json.detect_encoding(data))
@@ -19,12 +20,12 @@ def read(path: Path) -> list[dict[str, Any]]:
         raise BenchError(f"cannot read {path}: {error.strerror}") from error
     except UnicodeError as error:
         raise BenchError(f"{path} is not text in UTF-8 or UTF-16: {error}") from error
-    bodies = []
+    bodies = {}
     # Not splitlines(), which also splits at characters that a JSON string may hold.
     for number, line in enumerate(text.replace("\r\n", "\n").replace("\r", "\n").split("\n"), 1):
         if line := line.strip().lstrip("\ufeff"):  # joined files keep each one's byte-order mark
             try:
-                bodies.append(_body(json.loads(line)))
+                bodies[number] = _body(json.loads(line))
             except json.JSONDecodeError as error:
                 cause = f"{error.msg} at column {error.colno}. Write one JSON object a line"
                 raise BenchError(f"{path}, line {number}: {cause}") from error

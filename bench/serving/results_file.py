@@ -77,11 +77,12 @@ def resume(path: Path, setup: Setup) -> Results:
 
 
 def require_same(path: Path, before: Mapping[str, Any], now: Mapping[str, Any]) -> None:
-    if changes := [
-        f"{name} was {before.get(name)!r}, and is now {now.get(name)!r}"
-        for name in {**before, **now}
-        if before.get(name) != now.get(name)
-    ]:
+    changed = [name for name in {**before, **now} if before.get(name) != now.get(name)]
+    refuse(path, [f"{n} was {before.get(n)!r}, and is now {now.get(n)!r}" for n in changed])
+
+
+def refuse(path: Path, changes: list[str]) -> None:
+    if changes:
         raise BenchError(
             f"{path} holds another comparison ({'; '.join(changes[:5])}). Choose another --output."
         )

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from .. import features
 from ..errors import BenchError, note
 from . import results_file, stats, table
 from .presets import Workload
@@ -26,6 +27,7 @@ def remaining(results: Results, total: int) -> Iterator[tuple[int, Workload, Con
 def run(results: Results, total: int, path: Path, measure: Measure) -> None:
     """Side by side, a fault is saved and the rest go on. Otherwise it ends the run."""
     carry_on, shown = results.setup.side_by_side, set()
+    saved = {row.server: row.measurement.mm_resident for row in results.rows if row.measurement}
     for seed, workload, server in remaining(results, total):
         heading = f"Round {seed} of {total}: {server.name}, {workload.name}"
         if not carry_on:
@@ -34,6 +36,9 @@ def run(results: Results, total: int, path: Path, measure: Measure) -> None:
             row = measure(server, workload, seed, _rate(results, workload))
         except BenchError as error:
             row = Row(seed=seed, workload=workload.name, server=server.name, fault=str(error))
+        if row.measurement and server.name in saved:
+            changes = features.changes(saved[server.name], row.measurement.mm_resident)
+            results_file.refuse(path, [f"on {server.name}, {each}" for each in changes])
         results.rows.append(row)
         if not carry_on and (faults := results.faults()):
             raise BenchError(faults[0])
@@ -53,5 +58,5 @@ def _rate(results: Results, workload: Workload) -> float | None:
         if other.preset == workload.preset and not other.paced:
             first = list(results.measured(other, BASELINE).values())[:1]
             if capacity := stats.average(stats.REQUESTS, first):
-                return workload.share * capacity / other.turns
+                return workload.share * capacity * other.prompts / other.requests
     raise BenchError(f"{workload.name} needs stock's capacity, which was not measured")

@@ -5,7 +5,7 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from .results import Measurement, Round
+from .results import Measurement, Results, Round
 
 CONFIDENCE = 0.95
 _LARGEST_EXPONENT = 700  # math.exp overflows soon after
@@ -25,16 +25,19 @@ class Metric:
 METRICS = (
     Metric("output_throughput", "Output throughput", "tokens/s", higher_is_better=True),
     Metric("mean_ttft_ms", "Mean TTFT", "ms"),
-    Metric("median_itl_ms", "Median inter-token latency", "ms"),
+    Metric("mean_e2e_latency_ms", "Mean time to the end of the reply", "ms"),
 )
-# A few requests decide these, so they get no interval and no verdict.
-TAILS = (
+# These get no interval and no verdict. A server that stalls every stream to prefill has a short
+# median gap, and a few requests decide the tails.
+LONGEST_GAP = Metric("longest_gap_ms", "Longest gap between tokens", "ms")
+PREFILLED = Metric("prefilled_over_distinct", "Tokens prefilled over distinct tokens", "ratio")
+DETAILS = (
+    Metric("median_itl_ms", "Median gap between tokens", "ms"),
     Metric("p99_ttft_ms", "p99 TTFT", "ms"),
     Metric("p99_itl_ms", "p99 gap between tokens", "ms"),
-    Metric("longest_gap_ms", "Longest gap between tokens", "ms"),
+    LONGEST_GAP,
+    PREFILLED,
 )
-THROUGHPUT, MEAN_TTFT, _ = METRICS
-LONGEST_GAP = TAILS[-1]
 REQUESTS = Metric("request_throughput", "Requests", "per s", higher_is_better=True)
 
 
@@ -79,12 +82,25 @@ class Estimate:
 def estimate(rounds: Sequence[Round]) -> list[Estimate]:
     estimates = []
     for metric in METRICS:
-        baseline = [getattr(round_.baseline, metric.field) for round_ in rounds]
-        candidate = [getattr(round_.candidate, metric.field) for round_ in rounds]
+        baseline = [metric.of(round_.baseline) or 0 for round_ in rounds]
+        candidate = [metric.of(round_.candidate) or 0 for round_ in rounds]
+        if not all(baseline + candidate):  # a file of version 1 may lack it
+            continue
         ratios = [ours / stock for stock, ours in zip(baseline, candidate, strict=True)]
         means = statistics.geometric_mean(baseline), statistics.geometric_mean(candidate)
         estimates.append(Estimate(metric, *means, ratios, _interval(ratios)))
     return estimates
+
+
+def no_loss(results: Results) -> bool:
+    """Ours is measurably worse on no metric; a control finds no difference at all."""
+    setup = results.setup
+    ours = [each for each in results.comparisons() if each.server is setup.servers[1]]
+    estimates = [found for each in ours for found in estimate(each.rounds)]
+    return bool(estimates) and not any(
+        each.interval is None or (each.differs and (setup.control or each.gain < 1))
+        for each in estimates
+    )
 
 
 def average(metric: Metric, measurements: Sequence[Measurement]) -> float | None:

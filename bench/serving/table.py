@@ -5,23 +5,19 @@ from collections.abc import Iterator, Sequence
 
 from tabulate import tabulate
 
-from ..targets import Target
 from . import stats
 from .presets import Workload
 from .results import BASELINE, Comparison, Measurement, Results
-from .stats import CONFIDENCE, METRICS, REQUESTS, TAILS, Estimate
+from .stats import CONFIDENCE, DETAILS, METRICS, REQUESTS, Estimate
 
 _LARGE_CHANGE = 0.1
+_COLUMNS = ("req/s", "tokens/s", "mean TTFT", "mean end", "median gap", "p99 TTFT", "p99 gap")
 _OVERVIEW = dict(
-    zip(
-        ("req/s", "tokens/s", "mean TTFT", "median gap", "p99 TTFT", "p99 gap", "longest gap"),
-        (REQUESTS, *METRICS, *TAILS),
-        strict=True,
-    )
+    zip((*_COLUMNS, "longest gap", "prefilled"), (REQUESTS, *METRICS, *DETAILS), strict=True)
 )
 
 
-def render(results: Results, targets: Sequence[Target] = ()) -> str:
+def render(results: Results) -> str:
     setup, comparisons = results.setup, results.comparisons()
     parts = ["\n".join(f"- {name}: {text}" for name, text in _facts(results) if text)]
     pair = comparisons and (len(setup.servers), len(setup.workloads)) == (2, 1)
@@ -30,15 +26,12 @@ def render(results: Results, targets: Sequence[Target] = ()) -> str:
         parts.append("\n".join(f"- FAILED: {fault.splitlines()[0]}" for fault in faults))
     if comparisons:
         parts.append(_conclusion(comparisons[0]) if pair else _worst(comparisons))
-    if targets:
-        *others, worst = sorted(targets, key=lambda target: -target.margin)
-        parts.append("\n".join([*(f"- {each}" for each in others), f"- Worst target: {worst}"]))
     return "\n\n".join(parts)
 
 
 def brief(measurement: Measurement) -> str:
     figures = ((name, metric.of(measurement)) for name, metric in _OVERVIEW.items())
-    return ", ".join(f"{name} {_number(figure)}" for name, figure in figures)
+    return ", ".join(f"{name} {_number(figure)}" for name, figure in figures if figure)
 
 
 def _detail(comparison: Comparison) -> str:
@@ -46,7 +39,7 @@ def _detail(comparison: Comparison) -> str:
     columns = ["Metric", BASELINE, label, f"{label} / {BASELINE}", f"{CONFIDENCE:.0%} interval"]
     judged = {each.metric: (_interval(each), each.verdict) for each in stats.estimate(rounds)}
     rows = []
-    for metric in (*METRICS, *TAILS):
+    for metric in (*METRICS, *DETAILS):
         first = stats.average(metric, [each.baseline for each in rounds])
         second = stats.average(metric, [each.candidate for each in rounds])
         if first and second:
@@ -73,7 +66,7 @@ def _overview(results: Results) -> str:
         rows, ["Workload", "Server", "Rounds", *_OVERVIEW], "pipe", disable_numparse=True
     )
     legend = f"In brackets, the ratio to stock; * where its {CONFIDENCE:.0%} interval excludes 1."
-    return f"{table}\n\nTimes are in ms. {legend}"
+    return f"{table}\n\nTimes are in ms; prefilled is over distinct tokens. {legend}"
 
 
 def _number(figure: float | None) -> str:
@@ -111,7 +104,9 @@ def _workload(workload: Workload, last: Measurement) -> str:
     totals = (last.input_tokens, last.image_tokens, last.output_tokens)
     tokens_in, of_media, tokens_out = (round(count / workload.requests) for count in totals)
     text = f"{workload.name}, {workload.prompts} "
-    text += f"chats of {workload.turns} turns" if workload.turns > 1 else "prompts"
+    counts = {"turns": workload.turns, "questions": workload.questions, "samples": workload.samples}
+    text += "chats" if workload.turns > 1 else "prompts"
+    text += "".join(f" of {count} {name}" for name, count in counts.items() if count > 1)
     if rate := last.generator.get("arrival_rate"):
         text += f" arriving at {rate:.2f} a second"
     if workload.concurrency:
@@ -144,7 +139,7 @@ def _interval(estimate: Estimate) -> str:
 def _worst(comparisons: Sequence[Comparison]) -> str:
     judged = [(each, found) for each in comparisons for found in stats.estimate(each.rounds)]
     ours = [(each, found) for each, found in judged if not each.server.stock] or judged
-    place, worst = min(ours, key=lambda pair: pair[1].gain)
+    place, worst = min(ours, key=lambda pair: (pair[1].verdict != "worse", pair[1].gain))
     where = f"{worst.metric.name} of {place.server.name} on {place.workload.name}"
     return f"Worst figure: {where}, {worst.ratio:.3f} x stock ({worst.verdict})"
 

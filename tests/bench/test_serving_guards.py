@@ -15,15 +15,16 @@ from bench.serving.traffic import Request
 from tests.bench.accuracy_stubs import HANG_UP, serve
 
 MOE = "SGLANG_MM_RESIDENT_MOE"
-IMAGES, SHAREGPT, TEXT = (PRESETS[name].but(prompts=2) for name in ("cpu", "sharegpt", "text"))
+IMAGES, TEXT = (PRESETS[name].but(prompts=2) for name in ("cpu", "text"))
 STOCK = Contender(name="stock", stock=True)
-OURS = Contender(name="ours", stock=False, env={MOE: "1"})
+OURS = Contender(name="ours", stock=False)
 
 
 def load(**second):
-    sound = {"error": "", "ttft": 0.1, "prompt_len": 37, "output_len": 64}
-    replies = [SimpleNamespace(**sound), SimpleNamespace(**sound | second)]
-    return generator.Load([Request("", 64, text_tokens=19, files=1)] * 2, replies, 1, 0.1)
+    request = Request("/generate", b"", 64, text_tokens=19, unread_tokens=22)
+    sound = {"samples": {0: generator.Sample([0.1])}, "prompt_tokens": 23, "output_tokens": 64}
+    replies = [generator.Reply(request, **sound), generator.Reply(request, **sound | second)]
+    return generator.Load([replies], 1, 0.1)
 
 
 def counters(active=True, uploaded=0, **moe):
@@ -34,16 +35,17 @@ def counters(active=True, uploaded=0, **moe):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        ({"error": "Traceback\nServerDisconnected"}, ": ServerDisconnected"),
-        ({"ttft": 0.0}, "no token"),
-        ({"output_len": 9}, "after 9 of 64 tokens"),
-        ({"prompt_len": 22}, "images did not reach the model"),
+        ({"error": "Server\ndisconnected"}, ": Server disconnected"),
+        ({"samples": {}}, "no token"),
+        ({"output_tokens": 9}, "after 9 of 64 tokens"),
+        ({"prompt_tokens": 0}, "broke off"),
+        ({"prompt_tokens": 22}, "images did not reach the model"),
     ],
 )
 def test_a_faulty_run_is_refused(change, cause):
-    guards.check_requests(IMAGES, load())
+    guards.check_requests(load())
     with pytest.raises(BenchError, match=f"1 of 2 requests failed.*{cause}"):
-        guards.check_requests(IMAGES, load(**change))
+        guards.check_requests(load(**change))
 
 
 @pytest.mark.parametrize(
@@ -53,7 +55,6 @@ def test_a_faulty_run_is_refused(change, cause):
         (IMAGES, OURS, counters(active=False), True, "not active"),
         (IMAGES, STOCK, counters(active=False), True, "should be stock"),
         (IMAGES, STOCK, None, False, "reads no images"),
-        (SHAREGPT, OURS, counters(), False, f"{MOE}=1"),
     ],
 )
 def test_the_wrong_server_is_refused(workload, server, ours, reads_images, cause):
@@ -71,12 +72,28 @@ def test_every_image_request_must_reach_the_pool_during_the_run():
 
 def test_the_moe_kernel_must_have_run_if_only_in_graph_capture():
     captured = counters(active=False, enabled=True, kernel_calls=48)
-    guards.check_server(SHAREGPT, OURS, {"mm_resident": captured}, reads_images=False)
-    guards.check_our_code_ran(SHAREGPT, OURS, captured, captured)
+    guards.check_server(TEXT, OURS, {"mm_resident": captured}, reads_images=False)
+    guards.check_our_code_ran(TEXT, OURS, captured, captured)
+    asking = Contender(name="ours", stock=False, env={MOE: "1"})
     with pytest.raises(BenchError, match="no FP8 experts"):
-        guards.check_our_code_ran(SHAREGPT, OURS, counters(), counters(enabled=True))
-    with pytest.raises(BenchError, match=r"left to stock code \(swizzle\)"):
-        guards.check_our_code_ran(SHAREGPT, OURS, {}, counters(stock_reasons={"swizzle": 3}))
+        guards.check_our_code_ran(TEXT, asking, {}, counters(False, reason="no FP8 experts"))
+    with pytest.raises(BenchError, match="never ran: swizzle"):
+        guards.check_our_code_ran(
+            TEXT, OURS, {}, counters(enabled=True, stock_reasons={"swizzle": 3})
+        )
+
+
+def test_questions_about_one_page_decode_it_once_and_must_share_it():
+    def check(decoded, saved):
+        media = {"enabled": True, "decoded": decoded, "encoded_tokens": 9}
+        after = counters(uploaded=64) | {"media": media, "shared": {"enabled": True, "n": saved}}
+        guards.check_our_code_ran(PRESETS["fanout"], OURS, {"shared": {"n": 5}}, after)
+
+    check(2, 6)
+    with pytest.raises(BenchError, match="only 1 of 2 new files"):
+        check(1, 6)
+    with pytest.raises(BenchError, match="SHARED is on, but its code never ran"):
+        check(2, 5)
 
 
 def test_a_fusion_that_was_asked_for_or_is_said_to_be_on_must_have_run():
@@ -170,7 +187,7 @@ def test_a_failed_load_is_blamed_on_a_death_only_if_there_was_one(monkeypatch, d
     def failing_load(*_):
         if dies:
             replies.append(HANG_UP)
-        return load(ttft=0)
+        return load(samples={})
 
     monkeypatch.setattr(generator, "run", failing_load)
     monkeypatch.setattr(endpoint, "command", lambda *_: None)
@@ -182,4 +199,4 @@ def test_a_failed_load_is_blamed_on_a_death_only_if_there_was_one(monkeypatch, d
 def test_a_server_that_never_answers_is_given_up():
     with socket.create_server(("127.0.0.1", 0)) as silent, pytest.raises(generator.Stalled):
         url = f"http://127.0.0.1:{silent.getsockname()[1]}"
-        generator.run(url, [[Request("Hi", 2)]], [0], concurrency=1, timeout=0.2)
+        generator.run(url, [[[Request("/generate", b"")]]], [0], concurrency=1, timeout=0.2)

@@ -108,7 +108,7 @@ def test_urls_are_normalised():
 
 
 def test_switches(monkeypatch):
-    assert switches(*MODEL, "--preset", "sharegpt") == {MOE: "1"}
+    assert switches(*MODEL, "--preset", "sharegpt") == {}
     monkeypatch.setenv(FUSE_KV, "on")
     monkeypatch.setenv(_switches.PLUGIN.variable, "1")
     assert switches(*MODEL) == {FUSE_KV: "1"}

@@ -203,6 +203,19 @@ def test_only_the_same_comparison_resumes():
         results_file.resume(VERSION_1, setup)
 
 
+def test_a_server_with_other_features_on_does_not_resume(tmp_path):
+    def measure(mixed):
+        report = {"switches": {"SGLANG_MM_RESIDENT_MIXED": True}, "mixed": {"enabled": mixed}}
+        return lambda server, *rest: row_of(server, *rest, mm_resident=report)
+
+    path = tmp_path / "r.json"
+    rounds.run(example(), 1, path, measure(False))
+    rounds.run(results_file.resume(path, example().setup), 2, path, measure(False))
+    with pytest.raises(BenchError, match="mixed was off, and is now on"):
+        rounds.run(results_file.resume(path, example().setup), 3, path, measure(True))
+    assert len(results_file.read(path).rows) == 4
+
+
 def test_only_the_same_machine_resumes(tmp_path, capsys, monkeypatch):
     command = ["--model-path", "m", "--preset", "cpu", "--output", str(tmp_path / "r.json")]
     saved = results_file.read(VERSION_1)

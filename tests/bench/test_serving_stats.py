@@ -4,12 +4,10 @@ import numpy as np
 import pytest
 from scipy.stats import ttest_rel
 
-from bench.serving import plot, results_file, rounds, stats, table, targets
-from bench.serving.presets import PRESETS
-from bench.serving.results import Contender, Round, Row
-from tests.bench.test_serving_results import MEASUREMENT, example, row_of, show
+from bench.serving import plot, results_file, stats, table
+from bench.serving.results import Round, Row
+from tests.bench.test_serving_results import MEASUREMENT, example, show
 
-FIELDS = [metric.field for metric in stats.METRICS]
 STOCK = np.array([[100, 20, 5], [150, 14, 3], [70, 31, 8], [120, 17, 4]], dtype=float)
 JITTER = np.array([[1.01], [0.99], [1.005], [0.995]])
 
@@ -18,7 +16,9 @@ def rounds_of(baseline, candidate):
     """Each argument has a row for a round and a column for a metric."""
 
     def measured(row):
-        return MEASUREMENT.model_copy(update=dict(zip(FIELDS, row.tolist(), strict=True)))
+        speed, first, end = row.tolist()
+        figures = {"output_throughput": speed, "mean_ttft_ms": first}
+        return MEASUREMENT.model_copy(update=figures | {"generator": {"mean_e2e_latency_ms": end}})
 
     return [
         Round(baseline=measured(a), candidate=measured(b))
@@ -71,8 +71,8 @@ def test_pairing_finds_a_small_change_under_a_large_drift(factors, verdicts):
 @pytest.mark.parametrize(
     ("control", "count", "factors", "code", "verdict", "worst"),
     [
-        (False, 4, [1.1, 1, 0.9], 0, "Output throughput is better; Median", "Mean TTFT, 1.000"),
-        (False, 4, [1.1, 1, 1.2], 1, "latency is worse.", "Median inter-token latency, 1.200"),
+        (False, 4, [1.1, 1, 0.9], 0, "Output throughput is better; Mean time", "Mean TTFT, 1.000"),
+        (False, 4, [1.1, 1, 1.2], 1, "reply is worse.", "Mean time to the end of the reply, 1.200"),
         (True, 4, [1, 1.001, 1], 0, "Stock again against stock: no measurable", "Mean TTFT"),
         (True, 4, [1.1, 1.001, 1], 1, "Output throughput is better.", "Mean TTFT"),
         (False, 1, [2, 0.9, 0.5], 1, "no verdict", "Mean TTFT, 0.909"),
@@ -111,53 +111,13 @@ def test_the_plot_shows_every_round_and_interval():
         assert axes.get_yticklabels()[row].get_text().startswith(each.metric.name)
 
 
-def full_size(changes, shape="qwen2.5-vl-7b", sglang="1.0.1", **settings):
-    """Two rounds that meet every target but for `changes`: {(server, preset): figures}."""
-    names = ("image-720p", "short", "chat", "single", "text", "video")
-    found = example(workloads=[PRESETS[name].but(**settings) for name in names])
-    found.shape = shape
-    found.setup.servers += [
-        Contender(name="tuned", stock=True),
-        Contender(name="mixed", stock=False, env={"SGLANG_MM_RESIDENT_MIXED": "1"}),
-    ]
-    speeds = {"stock": 1, "tuned": 1.1, "ours": 3, "mixed": 3.1}
-    for seed, workload, server in rounds.remaining(found, 2):
-        speed = speeds[server.name]
-        figures = {"output_throughput": 100 * speed, "mean_ttft_ms": 100 / speed, "sglang": sglang}
-        figures |= {"image_tokens": 10**5, "generator": {"longest_gap_ms": 50}}
-        figures |= changes.get((server.name, workload.name), {})
-        found.rows.append(row_of(server, workload, seed, **figures))
-    return found
-
-
-@pytest.mark.parametrize(
-    ("changes", "worst"),
-    [
-        ({}, None),
-        ({("ours", "short"): {"output_throughput": 139}}, "short, Output throughput, ours / stock"),
-        ({("ours", "chat"): {"mean_ttft_ms": 41}}, "chat, Mean TTFT, ours / stock: 0.41"),
-        ({("ours", "video"): {"mean_ttft_ms": 61}}, "video, Mean TTFT"),
-        ({("ours", "text"): {"output_throughput": 96}}, "text, Output throughput"),
-        ({("tuned", "single"): {"mean_ttft_ms": 30}}, "single, Mean TTFT, ours / tuned"),
-        ({("mixed", "image-720p"): {"output_throughput": 290}}, "mixed / ours"),
-        ({("mixed", "image-720p"): {"generator": {"longest_gap_ms": 61}}}, "Longest gap"),
-    ],
-)
-def test_check_holds_each_target(tmp_path, capsys, monkeypatch, changes, worst):
-    monkeypatch.setattr(plot, "_panel", lambda *_: None)  # eighteen take seconds
-    monkeypatch.setattr(plot.Figure, "savefig", lambda *_: None)
-    results_file.write(tmp_path / "r.json", full_size(changes))
-    code, out, _ = show(capsys, tmp_path / "r.json", "--check")
-    assert code == out.count("MISSED") == bool(worst)
-    assert (worst or "met)") in out.splitlines()[-1]
-
-
-def test_a_target_holds_only_where_it_was_set():
-    def limits(**options):
-        found = targets.targets(full_size({}, **options))
-        return [each.limit for each in found if each.name.endswith("throughput, ours / stock")]
-
-    assert limits() == [1.2, 1.4, 0.97]
-    assert limits(shape="qwen3-vl-8b") == [1.05, 1.15, 0.97]
-    assert limits(sglang="0.5.23", prompts=9) == [1.07, 0.97, 0.97]
-    assert limits(shape=None) == limits(size=(64, 64)) == []
+def test_check_judges_every_workload_and_not_the_median_gap():
+    found = results_of(rounds_of(STOCK, STOCK * JITTER * [1.1, 1, 0.9]))
+    for row in found.rows[1::2]:
+        row.measurement.median_itl_ms *= 3
+    assert stats.no_loss(found)
+    slower = results_of(rounds_of(STOCK, STOCK * JITTER * [1.1, 1.1, 0.9]))
+    found.setup.workloads.append(found.setup.workloads[0].but(name="other"))
+    found.rows += [row.model_copy(update={"workload": "other"}) for row in slower.rows]
+    assert not stats.no_loss(found)
+    assert table.render(found).endswith("Mean TTFT of ours on other, 1.100 x stock (worse)")

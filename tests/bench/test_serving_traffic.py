@@ -7,8 +7,6 @@ import json
 
 import numpy as np
 import pytest
-import torch
-import transformers
 from PIL import Image
 
 from bench.errors import BenchError
@@ -30,21 +28,12 @@ def small(name, **changes):
     return PRESETS[name].but(prompts=2, size=(56, 56), **changes)
 
 
+def body(turn):
+    return json.loads(turn[0].payload)
+
+
 def opened(url):
     return Image.open(io.BytesIO(base64.b64decode(url.partition(",")[2])))
-
-
-@pytest.mark.parametrize(
-    ("name", "billions"), [("qwen2.5-vl-7b", 8.29), ("qwen3-vl-8b", 8.77)]
-)  # the released checkpoints
-def test_a_weightless_checkpoint_has_the_real_models_size(tmp_path, name, billions):
-    config = transformers.AutoConfig.from_pretrained(checkpoint.build_weightless(tmp_path, name))
-    with torch.device("meta"):
-        built = transformers.AutoModelForImageTextToText.from_config(config)
-    assert round(built.num_parameters() / 1e9, 2) == billions
-    assert shapes.name_of(config) == name
-    config.text_config.hidden_size //= 2
-    assert shapes.name_of(config) is None
 
 
 def test_requests_repeat_for_a_seed_and_no_image_comes_twice(model, tmp_path):
@@ -55,9 +44,9 @@ def test_requests_repeat_for_a_seed_and_no_image_comes_twice(model, tmp_path):
     loads.append((warm_up_of(workloads[0]), WARM_UP_SEED))
     traffic = Traffic(model)
     made = [traffic.of(*each) for each in loads]
-    urls = [url for load in made for (request,) in load for url in request.body["image_data"]]
+    urls = [url for load in made for (turn,) in load for url in body(turn)["image_data"]]
     assert len({opened(url).tobytes() for url in urls}) == len(urls) == 18
-    photograph = opened(made[4][0][0].body["image_data"][0])
+    photograph = opened(body(made[4][0][0])["image_data"][0])
     assert photograph.size == (56, 56)
     assert photograph.getpixel((50, 50)) == pytest.approx((255, 0, 0), abs=3)
     traffic.forget(*loads[0])
@@ -66,14 +55,26 @@ def test_requests_repeat_for_a_seed_and_no_image_comes_twice(model, tmp_path):
 
 def test_each_turn_of_a_chat_extends_the_last_by_one_image(model):
     turns, _ = Traffic(model).of(small("chat"), 1)
-    for number, (earlier, later) in enumerate(itertools.pairwise(turns), start=2):
-        assert later.prompt.startswith(earlier.prompt)
-        assert later.body["image_data"][:-1] == earlier.body["image_data"]
-        assert later.prompt.count("<|image_pad|>") == later.files == number
+    for number, (earlier, later) in enumerate(itertools.pairwise(map(body, turns)), start=2):
+        assert later["text"].startswith(earlier["text"])
+        assert later["image_data"][:-1] == earlier["image_data"]
+        assert later["text"].count("<|image_pad|>") == len(later["image_data"]) == number
     assert len(turns) == 6
 
 
-def test_the_default_clip_is_long_on_both_shapes():
+def test_the_questions_of_an_album_share_its_images_and_nothing_after_them(model):
+    traffic = Traffic(model)
+    (first,), (second,) = traffic.of(small("album"), 1)
+    bodies = [body([request]) for request in first]
+    assert len({each["text"] for each in bodies}) == 32
+    assert all(each["image_data"] == bodies[0]["image_data"] for each in bodies)
+    assert len({*bodies[0]["image_data"], *body(second)["image_data"]}) == 24
+    prompts = [tuple(traffic.tokenizer.encode(each["text"])) for each in bodies]
+    prefixes = {tokens[: end + 1] for tokens in prompts for end in range(len(tokens))}
+    assert sum(request.own_tokens for request in first) == len(prefixes)
+
+
+def test_the_default_clip_is_long_on_every_shape():
     video = PRESETS["video"]
     for shape in shapes.SHAPES.values():
         side = 2 * shape.vision["patch_size"]
@@ -83,20 +84,19 @@ def test_the_default_clip_is_long_on_both_shapes():
     assert (clip.n_frames, clip.size, clip.info["duration"]) == (6, (64, 32), 500)
 
 
-def test_a_broken_image_is_named(tmp_path):
-    (tmp_path / "cut.jpg").write_bytes(b"\xff\xd8\xff")
+def test_images_that_cannot_be_read_are_named(tmp_path, capsys):
+    (tmp_path / "scan.pdf").write_bytes(b"%PDF-1.4")
+    Image.effect_noise((64, 64), 50).save(cut := tmp_path / "cut.jpg")
+    cut.write_bytes(cut.read_bytes()[:-900])
     with pytest.raises(BenchError, match=r"cannot read the image .*cut\.jpg"):
         media.image((56, 56), (1,), str(tmp_path))
+    assert "cannot read: scan.pdf" in capsys.readouterr().err
 
 
 def test_arrivals_keep_the_rate_and_repeat():
     starts = generator.arrivals(400, rate=8, seed=3)
     assert starts == sorted(starts) == generator.arrivals(400, rate=8, seed=3)
     assert starts[-1] == pytest.approx(50, rel=0.02)
-
-
-def test_tokens_that_arrive_together_do_not_hide_the_wait_before_them():
-    assert generator.longest_gap([0.011, 0.25, 0.25, 0.25, 0.25, 0.3]) == 1
 
 
 @pytest.mark.parametrize(
@@ -106,7 +106,7 @@ def test_a_replay_file_opens_however_it_was_saved(tmp_path, encoding, newline):
     lines = [HELLO, {"custom_id": "1", "body": HELLO}, HELLO | {"max_tokens": 5.0, "seed": None}]
     text = "".join(json.dumps(line, ensure_ascii=False) + newline for line in lines)
     (tmp_path / "r.jsonl").write_bytes(text.encode(encoding))
-    assert replay.read(tmp_path / "r.jsonl") == [HELLO] * 3
+    assert list(replay.read(tmp_path / "r.jsonl").values()) == [HELLO] * 3
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ import pytest
 from bench.errors import BenchError
 from bench.harness.prompts import Image, Prompt
 from bench.harness.versions import NEWEST_VERSION, OLDEST_ENV
-from bench.serving import guards, results_file, sharegpt
+from bench.serving import results_file, sharegpt
 from bench.serving.cli import main
 from bench.serving.measure import Loader
 from bench.serving.presets import PRESETS
@@ -44,14 +44,12 @@ def loader_of(model, **sources):
     return Loader(Traffic(str(model), **sources), timeout=120)
 
 
-def test_sharegpt_runs_and_insists_on_the_moe_kernel(default_server, checkpoints, tmp_path):
+def test_sharegpt_runs(default_server, checkpoints, tmp_path):
     source, dataset = tmp_path / "source.json", tmp_path / "dataset.json"
     source.write_text(json.dumps(conversations(4)))
     sharegpt.prepare(source, dataset, prompts=4)
     loader = loader_of(checkpoints(), sharegpt=dataset)
     load = default_server.url, PRESETS["sharegpt"].but(prompts=4), 1, None
-    with pytest.raises(BenchError, match="our MoE kernel is off"):
-        loader.measure(OURS.model_copy(update={"env": {guards.MOE: "1"}}), *load)
     measured = loader.measure(OURS, *load).measurement
     assert (measured.output_tokens, measured.image_tokens) == (3 + 4 + 5 + 6, 0)  # a token a byte
 
@@ -65,10 +63,25 @@ def test_requests_that_the_server_rejects_are_an_error(default_server, checkpoin
 def test_a_replayed_request_is_served_as_written(default_server, checkpoints):
     prompt = Prompt(Image(56, 56), "What is it?")
     body = {"messages": prompt.messages(), "max_tokens": 40, "stream": False}
-    loader = loader_of(checkpoints(), replayed=[body])
+    loader = loader_of(checkpoints(), replayed={1: body})
     measured = loader.measure(OURS, default_server.url, PRESETS["replay"], 1, None).measurement
     usage = default_server.post("/v1/chat/completions", body).json()["usage"]
     assert (measured.input_tokens, measured.output_tokens) == (usage["prompt_tokens"], 40)
+
+
+def test_a_replayed_line_that_the_server_rejects_is_named(default_server, checkpoints):
+    good = {"messages": Prompt("Hello").messages(), "max_tokens": 4}
+    loader = loader_of(checkpoints(), replayed={1: good, 3: good | {"top_p": 7}})
+    with pytest.raises(BenchError, match=r"1 of 2 requests failed.*line 3: .*top_p"):
+        loader.measure(OURS, default_server.url, PRESETS["replay"].but(prompts=2), 1, None)
+
+
+@pytest.mark.parametrize(("preset", "streams"), [("fanout", 32), ("rollouts", 16)])
+def test_a_shared_prefix_is_counted(default_server, checkpoints, preset, streams):
+    workload = PRESETS[preset].but(prompts=1, size=(448, 448), output_tokens=3)
+    row = loader_of(checkpoints()).measure(OURS, default_server.url, workload, 1, None)
+    assert row.measurement.output_tokens == 3 * streams
+    assert 1 <= row.measurement.generator["prefilled_over_distinct"] < streams
 
 
 def test_a_run_that_restarts_its_servers_stops_cleanly(servers, checkpoints, tmp_path):
