@@ -1,0 +1,179 @@
+"""A video file's packets, and the time at which each one's frame is shown.
+
+A frame is known by its packet's number in the file. Nothing seeks: in MPEG-TS and other formats
+without an index, a seek lands on another frame than was asked for.
+"""
+
+import contextlib
+import io
+from array import array
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import av
+import numpy as np
+from av.stream import Discard, Disposition
+
+from sglang_mm_resident._errors import Refusal
+from sglang_mm_resident._vision.decoding import MAX_PIXELS, require_pixels
+
+# Over nine hours at 30 frames a second.
+MAX_PACKETS = 1_000_000
+
+# Formats that hold no times of showing, only the order of decoding.
+_UNTIMED = ("avi", "asf", "h264", "hevc", "m4v", "mpegvideo")
+# Opened only to say that they hold no video.
+_SOUND = ("mp3", "wav", "flac", "aac")
+# No playlists or lists of files, and no protocol by which a file could name another.
+_FORMATS = (
+    *("mov", "matroska", "mpegts", "mpeg", "flv", "ogg", "mxf", "dv", "rm", "nut"),
+    *("gif", "apng", "ivf", "obu", "mjpeg", "yuv4mpegpipe", *_UNTIMED, *_SOUND),
+)
+_ONLY_THIS_FILE = {"format_whitelist": ",".join(_FORMATS), "protocol_whitelist": "none"}
+_STILL_BRANDS = (b"heic", b"heix", b"mif1", b"avif")
+# Matroska and FLV round times to milliseconds.
+_ROUNDING = 0.00101
+
+
+@contextlib.contextmanager
+def video_stream(data: bytes) -> Iterator[Any]:
+    if data[4:8] == b"ftyp" and data[8:12] in _STILL_BRANDS:
+        raise Refusal("media", "it is a HEIF or AVIF picture. Send it as an image.")
+    limit = {"max_pixels": str(MAX_PIXELS)}
+    try:
+        container = av.open(
+            io.BytesIO(data),
+            "r",
+            options=limit,
+            container_options=_ONLY_THIS_FILE,
+            metadata_errors="replace",
+        )
+    except (av.FFmpegError, OSError):
+        if data[4:8] == b"ftyp":
+            message = "its MP4 index is missing or damaged, as when a file is cut short."
+        else:
+            message = (
+                "it is not a video in a known format. Send one file of MP4, MOV, WebM, MKV, AVI, "
+                "MPEG-TS, MPEG-PS, FLV, WMV, Ogg, MXF, GIF or APNG."
+            )
+        raise Refusal("media", message) from None
+    with container:
+        videos = [
+            s for s in container.streams.video if Disposition.attached_pic not in s.disposition
+        ]
+        if not videos:
+            sound = ", only sound" if container.streams.audio else ""
+            raise Refusal("media", f"it holds no video{sound}.")
+        stream = max(videos, key=lambda s: (s.frames != 1, Disposition.default in s.disposition))
+        if stream.codec_context is None:
+            raise Refusal("media", "its video is in a codec that FFmpeg cannot decode.")
+        require_pixels((stream.codec_context.height, stream.codec_context.width))
+        stream.codec_context.options = limit
+        stream.codec_context.thread_count = 1
+        for other in container.streams:
+            if other.index != stream.index:
+                other.discard = Discard.all
+        yield stream
+
+
+def packets(stream: Any) -> Iterator[av.Packet]:
+    """As far as the file can be read, which is where a player stops."""
+    with contextlib.suppress(av.FFmpegError, OSError):
+        yield from (packet for packet in stream.container.demux(stream) if packet.size)
+
+
+@dataclass(frozen=True)
+class Timeline:
+    shown: np.ndarray  # the packet of each frame, in the order of showing
+    times: np.ndarray
+    duration: float
+    keys: np.ndarray  # the packets at which decoding can start, in order
+    key_frames: np.ndarray  # for each, the first frame that can be decoded from there
+    # Whether only decoding tells the order. The nth frame to come out then counts as packet n's.
+    counted: bool
+    run_bytes: int  # of the most packets that lie between two starts
+
+
+class Scan:
+    """One pass over the packets, with no decoding."""
+
+    def __init__(self, stream: Any) -> None:
+        self._stream = stream
+        rows = array("d")
+        self._last_length = 0.0
+        # These draw each frame over the last, whatever their packets' flags say.
+        self._restartable = stream.codec_context.name not in ("gif", "apng")
+        latest, cut_short = -np.inf, False
+        for number, packet in enumerate(packets(stream)):
+            if number == MAX_PACKETS:
+                raise Refusal("limit", f"it has more than {MAX_PACKETS:,} frames.")
+            pts, dts, key = packet.pts, packet.dts, packet.is_keyframe
+            pts, dts = np.nan if pts is None else pts, np.nan if dts is None else dts
+            rows.extend((pts, dts, key, packet.is_discard, packet.size))
+            if pts >= latest and not packet.is_discard:
+                latest, self._last_length = pts, packet.duration or 0
+            # Later packets need these, and they come only once.
+            if key and number and any(map(packet.has_sidedata, ("new_extradata", "palette"))):
+                self._restartable = False
+            cut_short = packet.is_corrupt
+        table = np.frombuffer(rows).reshape(-1, 5)
+        if not len(table):
+            raise Refusal("media", "it holds no frames.")
+        self._pts, self._dts, keys, hidden, self._sizes = table.T
+        self._hidden = hidden > 0  # by an edit list
+        self._hidden[-1] |= cut_short and len(table) > 1
+        self.keys = np.flatnonzero(keys) if keys.any() else np.zeros(1, int)
+
+    @property
+    def may_hide_order(self) -> bool:
+        """The codec may reorder frames, yet the times never step back."""
+        return self._stream.codec_context.has_b_frames and not (np.diff(self._pts) < 0).any()
+
+    def timeline(self, first: int, interlaced: bool, disordered: bool) -> Timeline:
+        """From what decoding the start showed: `first` is the packet of the first frame."""
+        stream, stamps, hidden = self._stream, self._pts, self._hidden.copy()
+        untimed = stream.container.format.name in _UNTIMED
+        if interlaced and not untimed:
+            hidden |= np.isnan(stamps)  # a frame's second field
+        unstamped = untimed or np.isnan(stamps[~hidden]).any()
+        counted = bool(disordered or (unstamped and stream.codec_context.has_b_frames))
+        rates = [float(rate) for rate in (stream.guessed_rate, stream.average_rate) if rate] or [25]
+        tick = float(stream.time_base)
+        seconds = (self._dts if unstamped else stamps) * tick
+        if np.isnan(seconds[~hidden]).any():
+            seconds = np.arange(len(seconds)) / rates[0]
+        keys = self.keys[self.keys >= self.keys[self.keys <= first].max(initial=self.keys[0])]
+        seconds = _joined(seconds, keys, 1 / rates[0])
+        hidden[: keys[0]] = True
+        hidden |= seconds < seconds[first]
+        shown = np.flatnonzero(~hidden)
+        order = np.argsort(seconds[shown], kind="stable")
+        times = seconds[shown[order]] - seconds[shown].min()
+        shown = shown if counted else shown[order]
+        if counted or not self._restartable:
+            keys = keys[:1]
+        # Frames that follow a key frame in the file but are shown before it need the one before.
+        key_frames = np.searchsorted(seconds[shown], np.fmax.accumulate(seconds[keys]))
+        key_frames[0] = 0
+        times, duration = _evened(times, self._last_length * tick, rates)
+        run_bytes = int(np.add.reduceat(self._sizes, keys).max())
+        return Timeline(shown, times, duration, keys, key_frames, counted, run_bytes)
+
+
+def _joined(seconds: np.ndarray, keys: np.ndarray, step: float) -> np.ndarray:
+    """Where recordings were joined, the clock starts again at a key frame. Let it run on."""
+    before = np.fmax.reduceat(seconds, keys)[:-1]
+    jumps = np.zeros(len(seconds))
+    jumps[keys[1:]] = np.where(seconds[keys[1:]] <= before, before + step - seconds[keys[1:]], 0)
+    return seconds + jumps.cumsum()
+
+
+def _evened(times: np.ndarray, last_length: float, rates: list[float]) -> tuple[np.ndarray, float]:
+    """The times and the duration. A steady clip gets the same in every container."""
+    for rate in rates:
+        even = np.arange(len(times)) / rate
+        if np.abs(times - even).max() <= _ROUNDING and last_length < 1.5 / rate:
+            return even, len(times) / rate
+    usual = float(np.median(np.diff(times))) if len(times) > 1 else 0
+    return times, float(times[-1]) + (last_length or usual or 1 / rates[0])

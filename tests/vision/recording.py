@@ -1,0 +1,87 @@
+"""Clips written with PyAV, whose frames say which they are."""
+
+import io
+import threading
+from fractions import Fraction
+
+import av
+import numpy as np
+
+QUICK = {
+    "libx264": {"preset": "veryfast", "crf": "12"},
+    "libx265": {"preset": "ultrafast", "crf": "12"},
+    "libvpx-vp9": {"cpu-used": "8", "deadline": "realtime"},
+    "libsvtav1": {"preset": "12", "crf": "10", "svtav1-params": "lp=1"},
+}
+
+
+def numbered(count, height=64, width=96):
+    """Eight stripes spell each frame's number in bits, over a mark in one corner."""
+    bits = np.arange(count)[:, None] >> (np.arange(width) * 8 // width) & 1
+    frames = np.empty((count, height, width, 3), np.uint8)
+    frames[:] = (96 + 64 * bits)[:, None, :, None]
+    frames[:, height // 2 :] = 60
+    frames[:, height // 2 :, : width // 2] = (200, 60, 40)
+    return frames
+
+
+def numbers(frames):
+    _, height, width, _ = frames.shape
+    stripes = frames[:, height // 4, width // 16 :: width // 8, 1] > 128
+    return (stripes << np.arange(8)).sum(1).tolist()
+
+
+def record(
+    frames,
+    container="mp4",
+    codec="libx264",
+    pix_fmt="yuv420p",
+    *,
+    rate=10,
+    times=None,
+    options=None,
+    muxer=None,
+    prepare=lambda stream: None,
+    convert=None,
+):
+    with av.open(file := io.BytesIO(), "w", format=container, options=muxer) as output:
+        stream = output.add_stream(codec, rate, QUICK.get(codec, {}) | (options or {}))
+        stream.height, stream.width = frames[0].shape[:2]
+        stream.pix_fmt, stream.thread_count = pix_fmt, 1
+        if codec == "libx265":
+            extra = stream.options.get("x265-params", "")
+            stream.options["x265-params"] = f"log-level=none:pools=none:{extra}"
+        elif codec not in QUICK:
+            stream.bit_rate = 2_000_000
+        if times is not None:
+            stream.codec_context.time_base = Fraction(1, 1000)
+        prepare(stream)
+        for number, pixels in enumerate(frames):
+            frame = av.VideoFrame.from_ndarray(pixels, "rgba" if pixels.shape[2] == 4 else "rgb24")
+            frame = frame.reformat(format=pix_fmt, threads=1, **convert or {})
+            frame.pts = number if times is None else round(times[number] * 1000)
+            output.mux(stream.encode(frame))
+        output.mux(stream.encode(None))
+    return file.getvalue()
+
+
+def remux(data, container, change=lambda packets: packets, muxer=None):
+    with av.open(io.BytesIO(data)) as source:
+        packets = [packet for packet in source.demux(video=0) if packet.size]
+        with av.open(file := io.BytesIO(), "w", format=container, options=muxer) as output:
+            stream = output.add_stream_from_template(source.streams.video[0])
+            for packet in change(packets):
+                packet.stream = stream
+                output.mux(packet)
+    return file.getvalue()
+
+
+def spans(data):
+    """Where each packet lies in the file."""
+    with av.open(io.BytesIO(data)) as source:
+        return [(p.pos, p.pos + p.size) for p in source.demux(video=0) if p.size]
+
+
+def decode(clip, indices=None):
+    indices = range(len(clip.times)) if indices is None else indices
+    return clip.decode(indices, lambda frames: frames, threading.Event())

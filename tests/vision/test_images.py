@@ -1,0 +1,299 @@
+"""The right pixels are those that a viewer shows."""
+
+import gc
+import io
+import struct
+import zlib
+
+import av
+import numpy as np
+import pytest
+from PIL import Image, ImageCms, ImageFile, ImageOps, TiffImagePlugin
+
+from sglang_mm_resident._errors import Refusal
+from sglang_mm_resident._vision.images import open_image
+from tests.vision.recording import numbered, record
+
+NOISE = np.random.default_rng(0).integers(0, 256, (40, 56, 3), np.uint8)
+PHOTO = Image.fromarray(NOISE)
+RAMP = np.arange(256, dtype=np.uint8).reshape(8, 32)
+
+
+def saved(image, format, **options):
+    image.save(file := io.BytesIO(), format, **options)
+    return file.getvalue()
+
+
+def shown(data):
+    picture = open_image(data)
+    (pixels,) = picture.decode(lambda frames: frames)
+    assert pixels.shape == (*picture.size, 3) and pixels.dtype == np.uint8
+    return pixels
+
+
+def apart(got, expected):
+    return np.abs(got.astype(int) - expected).max()
+
+
+def oriented(orientation):
+    exif = Image.Exif()
+    exif[274] = orientation
+    return exif
+
+
+def chunk(name, body):
+    return struct.pack(">I", len(body)) + name + body + struct.pack(">I", zlib.crc32(name + body))
+
+
+def png(width, height, bits, kind, rows, *chunks):
+    header = chunk(b"IHDR", struct.pack(">IIBBBBB", width, height, bits, kind, 0, 0, 0))
+    pixels = chunk(b"IDAT", zlib.compress(b"".join(b"\0" + row for row in rows)))
+    return b"\x89PNG\r\n\x1a\n" + header + b"".join(chunks) + pixels + chunk(b"IEND", b"")
+
+
+@pytest.mark.parametrize(
+    "format", ["JPEG", "PNG", "WEBP", "AVIF", "TIFF", "BMP", "JPEG2000", "PPM"]
+)
+def test_plain_rgb_is_exactly_what_pillow_decodes(format):
+    data = saved(PHOTO.resize((500, 300)), format)
+    assert np.array_equal(shown(data), Image.open(io.BytesIO(data)))
+
+
+@pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP", "AVIF", "TIFF"])
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_orientation(format, orientation):
+    data = saved(PHOTO, format, exif=oriented(orientation))
+    assert np.array_equal(shown(data), ImageOps.exif_transpose(Image.open(io.BytesIO(data))))
+    assert open_image(data).size == ((56, 40) if orientation >= 5 else (40, 56))
+
+
+def test_orientation_after_a_pngs_pixels_is_found_without_decoding(monkeypatch):
+    data = saved(PHOTO, "PNG")
+    data = data[:-12] + chunk(b"eXIf", oriented(6).tobytes()[6:]) + data[-12:]
+    assert np.array_equal(shown(data), np.rot90(NOISE, -1))
+    monkeypatch.setattr(ImageFile.ImageFile, "load", None)
+    assert open_image(data).size == (56, 40)
+    assert open_image(saved(PHOTO, "PNG")).size == (40, 56)
+
+
+@pytest.mark.parametrize("format", ["PNG", "JPEG", "WEBP"])
+@pytest.mark.parametrize("exif", [b"Exif\0\0garbage!", b"Exif\0\0II*\0\xff\xff", oriented(77)])
+def test_damaged_exif_leaves_it_unturned(format, exif):
+    assert np.array_equal(shown(saved(PHOTO, format, exif=exif)), shown(saved(PHOTO, format)))
+
+
+@pytest.mark.parametrize("text", [b"72\0", b"7\0"])
+def test_a_resolution_that_is_text(text):
+    tags = (274, 3, 1, b"\6"), (282, 2, len(text), text), (296, 3, 1, b"\2")
+    exif = b"Exif\0\0II*\0\x08\0\0\0\3\0" + b"".join(struct.pack("<HHI4s", *tag) for tag in tags)
+    upright = np.rot90(shown(saved(PHOTO, "JPEG")), -1)
+    assert np.array_equal(shown(saved(PHOTO, "JPEG", exif=exif + bytes(4))), upright)
+
+
+@pytest.mark.parametrize(
+    ("mode", "format"),
+    [("RGBA", "PNG"), ("LA", "PNG"), ("RGBA", "WEBP"), ("RGBA", "TIFF"), ("P", "PNG")],
+)
+def test_black_text_on_nothing_is_shown_on_white(mode, format):
+    if mode == "P":
+        text = Image.frombytes("P", (32, 8), RAMP.tobytes())
+        text.putpalette(bytes(768))
+        text.info["transparency"] = bytes(range(256))
+    else:
+        text = Image.new(mode, (32, 8))
+        text.putalpha(Image.fromarray(RAMP))
+    assert apart(shown(saved(text, format, lossless=True)), 255 - RAMP[..., None]) == 0
+
+
+@pytest.mark.parametrize(
+    ("bits", "kind", "row", "key", "other"),
+    [
+        (1, 0, b"\x40", b"\0\0", 255),
+        (2, 0, b"\x60", b"\0\1", 170),
+        (4, 0, b"\x12", b"\0\1", 34),
+        (8, 0, b"\1\2", b"\0\1", 2),
+        (16, 0, b"\1\1\2\2", b"\1\1", 2),
+        (8, 2, b"\1\1\1\2\2\2", b"\0\1" * 3, 2),
+        (16, 2, b"\1\2" * 3 + b"\2\2" * 3, b"\1\2" * 3, 2),
+    ],
+)
+def test_a_colour_that_stands_for_transparent(bits, kind, row, key, other):
+    data = png(2, 1, bits, kind, [row], chunk(b"tRNS", key))
+    assert shown(data).tolist() == [[[255] * 3, [other] * 3]]
+
+
+def test_a_gifs_transparent_index():
+    image = Image.frombytes("P", (2, 1), b"\0\1")
+    image.putpalette([0, 0, 0, 200, 0, 0])
+    assert shown(saved(image, "GIF", transparency=0)).tolist() == [[[255] * 3, [200, 0, 0]]]
+
+
+@pytest.mark.parametrize(
+    ("samples", "format"),
+    [
+        *[(RAMP.astype("<u2") * 257, format) for format in ("PNG", "TIFF", "PPM", "JPEG2000")],
+        ((RAMP.astype("u2") * 257).astype(">u2"), "TIFF"),
+        (RAMP.astype("i4"), "TIFF"),
+        (RAMP.astype("i4") * 1000 - 5000, "TIFF"),
+        (RAMP.astype("f4"), "TIFF"),
+        (RAMP.astype("f4") / 255, "TIFF"),
+        (np.where(RAMP, RAMP * 40.0, np.nan).astype("f4"), "TIFF"),
+    ],
+)
+def test_deep_grey_is_scaled_to_8_bits(samples, format):
+    assert apart(shown(saved(Image.fromarray(samples), format)), RAMP[..., None]) == 0
+
+
+def test_a_dark_16_bit_scan_stays_dark():
+    assert shown(saved(Image.fromarray(RAMP.astype("u2") * 10), "PNG")).max() == 10
+
+
+def test_a_16_bit_scan_in_which_zero_is_white():
+    data = saved(Image.fromarray(RAMP.astype("u2") * 257), "TIFF")
+    data = data.replace(*(struct.pack("<HHII", 262, 3, 1, black) for black in (1, 0)))
+    assert apart(shown(data), 255 - RAMP[..., None]) == 0
+
+
+@pytest.mark.parametrize(
+    ("mode", "format"), [("CMYK", "JPEG"), ("CMYK", "TIFF"), ("YCbCr", "TIFF"), ("LAB", "TIFF")]
+)
+def test_other_colour_spaces(mode, format):
+    image = Image.new("RGB", (16, 16), (200, 90, 40)).convert(mode)
+    options = {"compression": "tiff_lzw"} if format == "TIFF" else {}
+    assert apart(shown(saved(image, format, **options)), (200, 90, 40)) <= 2
+
+
+SRGB = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
+RED_FOR_BLUE = SRGB.replace(b"rXYZ", b"....").replace(b"bXYZ", b"rXYZ").replace(b"....", b"bXYZ")
+
+
+def profile(kind, space, connection, tag, body):
+    header = struct.pack(
+        ">I4xI4s4s4s12x4s", 144 + len(body), 2 << 24, kind, space, connection, b"acsp"
+    )
+    return header.ljust(128, b"\0") + struct.pack(">I4sII", 1, tag, 144, len(body)) + body
+
+
+@pytest.mark.parametrize("format", ["PNG", "TIFF", "WEBP"])
+@pytest.mark.parametrize("mode", ["RGB", "RGBA"])
+def test_a_profile_is_applied(format, mode):
+    data = saved(PHOTO.convert(mode), format, icc_profile=RED_FOR_BLUE, lossless=True)
+    assert apart(shown(data), NOISE[..., ::-1]) <= 1
+
+
+def test_a_palettes_profile_is_applied():
+    data = saved(image := PHOTO.quantize(), "PNG", icc_profile=RED_FOR_BLUE)
+    assert apart(shown(data), np.asarray(image.convert("RGB"))[..., ::-1]) <= 1
+
+
+def test_a_grey_profile_is_applied():
+    linear = profile(b"mntr", b"GRAY", b"XYZ ", b"kTRC", b"curv" + bytes(8))
+    data = saved(Image.new("L", (4, 4), 128), "PNG", icc_profile=linear)
+    assert apart(shown(data), 188) <= 1
+
+
+def test_a_printers_profile_is_applied():
+    """This printer's cyan is a neutral grey of lightness 50, and its other inks are black."""
+    identity = struct.pack(">9i", *(np.eye(3, dtype=int).ravel() << 16))
+    corners = b"".join(bytes([{0: 255, 8: 128}.get(inks, 0), 128, 128]) for inks in range(16))
+    table = b"mft1\0\0\0\0\4\3\2\0" + identity + RAMP.tobytes() * 4 + corners + RAMP.tobytes() * 3
+    icc = profile(b"prtr", b"CMYK", b"Lab ", b"A2B0", table)
+    data = saved(Image.new("CMYK", (8, 8), (255, 0, 0, 0)), "JPEG", icc_profile=icc)
+    assert apart(shown(data), 119) <= 2
+
+
+@pytest.mark.parametrize("icc", [SRGB, b"garbage", SRGB[:200]], ids=["srgb", "garbage", "cut"])
+def test_an_srgb_or_damaged_profile_changes_nothing(icc):
+    assert np.array_equal(shown(saved(PHOTO, "PNG", icc_profile=icc)), NOISE)
+
+
+def test_a_phones_jpeg_shows_its_main_picture():
+    extra = [Image.new("RGB", (8, 8))]
+    data = saved(PHOTO, "MPO", save_all=True, append_images=extra, exif=oriented(6))
+    assert np.array_equal(shown(data), np.rot90(shown(saved(PHOTO, "JPEG")), -1))
+
+
+def heic(pixels, quarters):
+    """One HEVC frame in HEIF's boxes, since pi-heif cannot write."""
+
+    def box(name, *parts):
+        return struct.pack(">I4s", 8 + sum(map(len, parts)), name) + b"".join(parts)
+
+    with av.open(io.BytesIO(record([pixels], "mp4", "libx265"))) as movie:
+        setup, frame = movie.streams[0].codec_context.extradata, bytes(next(movie.demux()))
+    start, plain = box(b"ftyp", b"heic\0\0\0\0mif1heic"), bytes(4)
+    size = box(b"ispe", plain, struct.pack(">II", *pixels.shape[1::-1]))
+    properties = box(b"ipco", box(b"hvcC", setup), size, box(b"irot", bytes([quarters])))
+    meta = box(
+        b"meta",
+        plain,
+        box(b"hdlr", bytes(8), b"pict", bytes(13)),
+        box(b"pitm", plain, b"\0\1"),
+        box(b"iloc", plain, struct.pack(">5HII", 0x4400, 1, 1, 0, 1, len(start) + 8, len(frame))),
+        box(b"iinf", plain, b"\0\1", box(b"infe", b"\2\0\0\0\0\1\0\0hvc1\0")),
+        box(b"iprp", properties, box(b"ipma", plain, b"\0\0\0\1\0\1\3\x81\2\x83")),
+    )
+    return start + box(b"mdat", frame) + meta
+
+
+@pytest.mark.parametrize("quarters", [0, 3])
+def test_a_phones_heic(quarters):
+    pixels = numbered(6)[5]
+    assert np.abs(shown(heic(pixels, quarters)) - np.rot90(pixels, quarters).astype(int)).mean() < 4
+
+
+def test_a_tiffs_preview_is_no_page():
+    with TiffImagePlugin.AppendingTiffWriter(file := io.BytesIO()) as pages:
+        for image, reduced in ((PHOTO, 0), (PHOTO.reduce(4), 1)):
+            image.save(pages, "TIFF", tiffinfo={254: reduced})
+            pages.newFrame()
+        data = file.getvalue()
+    assert Image.open(io.BytesIO(data)).n_frames == 2
+    assert np.array_equal(shown(data), NOISE)
+
+
+def three(format):
+    return saved(PHOTO, format, save_all=True, append_images=[PHOTO.rotate(9), PHOTO.rotate(20)])
+
+
+@pytest.mark.parametrize(
+    ("data", "cause"),
+    [
+        (three("TIFF"), "TIFF of 3 pages. Send each page"),
+        *[(three(format), "animation of 3 frames") for format in ("GIF", "PNG", "WEBP", "AVIF")],
+        (saved(PHOTO, "PDF"), "Send one of JPEG, PNG, WEBP, AVIF, HEIF"),
+        (saved(PHOTO, "EPS"), "not an image in a known format"),
+        (b"", "not an image in a known format"),
+        (png(14000, 14000, 1, 0, []), "more than 178,956,970 pixels"),
+        (saved(PHOTO, "JPEG").replace(b"\x08\0\x28\0\x38", b"\x08\x40\0\x40\0"), "16384 x 16384"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_the_header_alone_refuses(data, cause):
+    with pytest.raises(Refusal, match=cause):
+        open_image(data)
+
+
+def test_a_callers_own_image_is_left_as_it_was():
+    image = Image.open(io.BytesIO(saved(PHOTO, "PNG", exif=oriented(8))))
+    for _ in range(2):
+        assert np.array_equal(shown(image), np.rot90(NOISE))
+    assert np.array_equal(image, NOISE)
+
+
+def pictures_alive():
+    images = [thing for thing in gc.get_objects() if issubclass(type(thing), Image.Image)]
+    return sum(image.size == (321, 123) for image in images)
+
+
+def test_a_full_size_picture_does_not_outlive_its_decoding():
+    data = saved(PHOTO.resize((321, 123)), "PNG")
+    gc.disable()
+    try:
+        assert open_image(data).decode(lambda frames: pictures_alive()) == 0
+        cut_short = open_image(data[:-2000])
+        with pytest.raises(Refusal, match="truncated") as kept:
+            cut_short.decode(lambda frames: frames)
+        assert kept.value and pictures_alive() == 0
+    finally:
+        gc.enable()
