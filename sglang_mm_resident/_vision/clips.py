@@ -14,9 +14,11 @@ import av
 import numpy as np
 from av.video.frame import PictureType
 from av.video.reformatter import VideoReformatter
+from PIL import Image
 
 from sglang_mm_resident._errors import Refusal
 from sglang_mm_resident._vision.clips_file import Scan, Timeline, packets, video_stream
+from sglang_mm_resident._vision.clips_hdr import tone_map
 from sglang_mm_resident._vision.clips_view import View
 from sglang_mm_resident._vision.decoding import Resize, Size, refusing, require_pixels
 
@@ -103,6 +105,7 @@ class _Decoding:
     ) -> None:
         self._clip, self._timeline, self._resize = clip, clip._timeline, resize
         self._stop, self._failed = stop, threading.Event()
+        self._tone_map = tone_map(clip._view.transfer)
         self._count = len(indices)
         self._missing: dict[int, list[int]] = {}  # for each frame, its places in the result
         for place, index in enumerate(indices):
@@ -229,8 +232,10 @@ class _Decoding:
             yield item
 
     def _keep(self, index: int, pixels: np.ndarray) -> None:
-        resized = self._resize(pixels[None])
+        (resized,) = self._resize(pixels[None])
+        if self._tone_map:  # only now, when there are far fewer pixels
+            resized = np.asarray(Image.fromarray(resized).filter(self._tone_map))
         with self._writing:
             if self._result is None:
-                self._result = np.empty((self._count, *resized.shape[1:]), np.uint8)
+                self._result = np.empty((self._count, *resized.shape), np.uint8)
         self._result[self._missing.pop(index)] = resized

@@ -18,11 +18,13 @@ class View:
     stored: Size
     aspect: float  # of one pixel
     turn: Image.Transpose | None
+    transfer: int
 
     @classmethod
     def of(cls, frame: av.VideoFrame, aspect: float) -> "View":
         matrix = frame.side_data.get("DISPLAYMATRIX")
-        return cls((frame.height, frame.width), aspect, _turn(bytes(matrix)) if matrix else None)
+        turn = _turn(bytes(matrix)) if matrix else None
+        return cls((frame.height, frame.width), aspect, turn, frame.color_trc)
 
     @property
     def size(self) -> Size:

@@ -17,6 +17,7 @@ from sglang_mm_resident._vision import clips, clips_file
 from sglang_mm_resident._vision.clips import open_clip
 from tests.vision.recording import decode, numbered, numbers, record, remux, spans
 
+PQ, HLG = 16, 18
 B_FRAMES = {"x264-params": "bframes=3:b-adapt=0:keyint=5:scenecut=0"}
 ONE_KEY = {"x264-params": "bframes=3:b-adapt=0:keyint=999:scenecut=0"}
 OPEN_GOP = {"x264-params": "bframes=3:b-adapt=0:keyint=8:scenecut=0:open-gop=1"}
@@ -189,6 +190,30 @@ def test_colour_range_and_matrix(pix_fmt, full, matrix, tag):
     convert = {"dst_colorspace": matrix, "dst_color_range": 1 + full}
     data = record(frames, pix_fmt=pix_fmt, prepare=prepare, convert=convert)
     assert close(decode(open_clip(data)), frames, 3)
+
+
+def hdr(transfer, colour):
+    def prepare(stream):
+        stream.codec_context.color_trc, stream.codec_context.color_primaries = transfer, 9
+
+    data = record(flat(*colour), "mp4", "libx264rgb", "rgb24", prepare=prepare, options={"qp": "0"})
+    return decode(open_clip(data))[0, 0, 0]
+
+
+@pytest.mark.parametrize(("transfer", "white"), [(PQ, 0.58), (HLG, 0.75)])
+def test_hdr_is_brought_to_an_ordinary_screen(transfer, white):
+    """By ITU-R BT.2408, a grey card has 26 nits and a signal of 38%, where white has 203 nits."""
+    card, white, brightest = (hdr(transfer, [round(255 * s)] * 3) for s in (0.38, white, 1))
+    assert card.tolist() == pytest.approx([255 * (26 / 203) ** (1 / 2.4)] * 3, abs=2)
+    assert 220 < white.min() <= white.max() < 230
+    assert brightest.min() > 245
+
+
+@pytest.mark.parametrize(("transfer", "colour"), [(PQ, (108, 90, 72)), (HLG, (122, 84, 54))])
+def test_hdr_keeps_its_hue(transfer, colour):
+    """FFmpeg's swscale turns (150, 90, 60) into these, and takes seconds to."""
+    got = hdr(transfer, colour)
+    assert got / got[0] == pytest.approx([1, 0.6, 0.4], abs=0.04)
 
 
 def test_transparent_frames_are_shown_on_white():
