@@ -7,6 +7,8 @@ import triton.language as tl
 
 from sglang_mm_resident.kernels import apply_mrope
 from sglang_mm_resident.kernels._chip import chip_of
+from sglang_mm_resident.kernels._silu_fp8 import routed
+from tests.kernels import silu_formula as f
 from tests.kernels.mrope_cases import CASES, make_call, run_and_judge
 
 pytestmark = pytest.mark.gpu
@@ -46,3 +48,11 @@ def test_mrope_waits_for(name, device):
     # The first call compiles, and so comes too late to race.
     for _ in range(3):
         run_and_judge(rotate, case, call)
+
+
+def test_routed_silu_waits_for_its_input(device):
+    x = f.activations(1, 8, 768, device)[0]
+    expected, outputs = f.formula(x), routed.empty_outputs(x, 128)
+    for _ in range(3):
+        after_a_late_write(x, lambda: routed.launch(x, routed.Routing(), *outputs))
+        f.assert_close(outputs, torch.ones(8, dtype=torch.bool), *expected)

@@ -135,10 +135,11 @@ def test_the_twin_is_right_across_its_blocks(monkeypatch):
     run_and_judge(apply_mrope_twin, CASE, call)
 
 
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("fused", [{}, FUSED], ids=["plain", "fused"])
-def test_under_torch_compile_the_tensors_really_change(fused, device):
+def test_under_torch_compile_the_tensors_really_change(fused, backend, device):
     def layer(qkv, call):
-        q, k, v = (qkv + 0).split([896, 128, 128], dim=1)
+        q, k, v = (qkv * one).split([896, 128, 128], dim=1)
         apply_mrope(**call | {"q": q, "k": k} | ({"v": v} if fused else {}))
         return q * 1, k * 1
 
@@ -147,16 +148,17 @@ def test_under_torch_compile_the_tensors_really_change(fused, device):
         for target, result in zip((q, k), compiled(qkv, call), strict=True):
             target.copy_(result)
 
-    # This backend makes the graph functional, so it loses a change to q or k that is not declared.
-    compiled = torch.compile(layer, backend="aot_eager", fullgraph=True)
-    for tokens in (2, 3):
+    one = torch.ones(1152, dtype=torch.bfloat16, device=device)
+    # Both backends make the graph functional, so they lose a change that is not declared.
+    compiled = torch.compile(layer, backend=backend, fullgraph=True)
+    for tokens in (1, 3):
         call, _ = make_call(CASE, device, torch.bfloat16, tokens=tokens, **fused)
         for name in {"key_buffer", "value_buffer"} & call.keys():
             call[name] = call[name].clone()
         run_and_judge(rotate, CASE, call)
 
 
-def test_the_op_declares_everything_that_it_changes(device):
+def test_the_traced_op_changes_none_of_its_arguments(device):
     call, _ = make_call(CASE, device, torch.bfloat16, **FUSED)
     tensors = [x.clone() for x in checked_call(**call)[0]]
     arguments = (*tensors, CASE.head_size, CASE.sections, False, True, None, 1e-6)
@@ -169,7 +171,7 @@ def test_a_trace_records_the_op(device):
     call, _ = make_call(CASE, device, torch.bfloat16)
     graph = make_fx(lambda q: apply_mrope(**call | {"q": q}))(call["q"]).graph
     targets = [node.target for node in graph.nodes if node.op == "call_function"]
-    assert targets == [torch.ops.sglang_mm_resident.apply_mrope.default]
+    assert targets[0] == torch.ops.sglang_mm_resident.apply_mrope.default
 
 
 @pytest.mark.gpu

@@ -11,7 +11,7 @@ from sglang_mm_resident.kernels._chip import Chip, chip_of
 from sglang_mm_resident.kernels._launcher import Launch
 from sglang_mm_resident.kernels._mrope.angles import pack_axes
 from sglang_mm_resident.kernels._mrope.kernel import mrope_kernel
-from sglang_mm_resident.kernels._mrope.spec import Geometry, Tensors
+from sglang_mm_resident.kernels._mrope.spec import HeadLayout, Tensors
 
 TABLE_NAME = "mrope"
 WARP_CHOICES = (1, 2, 4, 8)
@@ -30,7 +30,7 @@ class Settings:
 
 def plan(
     tensors: Tensors,
-    geometry: Geometry,
+    geometry: HeadLayout,
     norm_eps: float,
     settings: Settings | None = None,
     chip: Chip | None = None,
@@ -58,7 +58,7 @@ def plan(
     )
 
 
-def table_key(geometry: Geometry) -> str:
+def table_key(geometry: HeadLayout) -> str:
     """This geometry's name in a tuning table. Stored tables depend on its exact form."""
     g = geometry
     words = [
@@ -71,7 +71,7 @@ def table_key(geometry: Geometry) -> str:
 
 @functools.cache
 def _tiles(
-    geometry: Geometry, settings: Settings, chip: Chip
+    geometry: HeadLayout, settings: Settings, chip: Chip
 ) -> tuple[tuple[Any, ...], dict[str, int]]:
     """The kernel's trailing constants, and its compiler options."""
     g, heads, pairs = geometry, geometry.q_heads + geometry.k_heads, len(geometry.axes)
@@ -92,7 +92,7 @@ def _tiles(
     return (*constants, *padding, k_first, chip.early_launch), options
 
 
-def _spans(geometry: Geometry, width: int) -> tuple[tuple[int, int], ...]:
+def _spans(geometry: HeadLayout, width: int) -> tuple[tuple[int, int], ...]:
     """The first lane of each span of a head, and how many of its `width` lanes are in use."""
     pairs, size = len(geometry.axes), geometry.head_size
     spans = [(0, pairs), (pairs, pairs)] if geometry.neox else [(0, 2 * pairs)]

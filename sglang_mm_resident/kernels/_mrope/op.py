@@ -11,7 +11,13 @@ from sglang_mm_resident.kernels._backend import uses_triton
 from sglang_mm_resident.kernels._checks import Apart, require_tensors
 from sglang_mm_resident.kernels._launcher import PerLayout
 from sglang_mm_resident.kernels._mrope import launch, twin
-from sglang_mm_resident.kernels._mrope.spec import Geometry, Options, Tensors, check, check_options
+from sglang_mm_resident.kernels._mrope.spec import (
+    HeadLayout,
+    RotaryOptions,
+    Tensors,
+    check,
+    check_options,
+)
 
 
 def apply_mrope(
@@ -100,21 +106,21 @@ def apply_mrope_twin(*args: Any, **kwargs: Any) -> None:
     twin.rotate(*checked_call(*args, **kwargs))
 
 
-def checked_call(*args: Any, **kwargs: Any) -> tuple[Tensors, Geometry, float]:
+def checked_call(*args: Any, **kwargs: Any) -> tuple[Tensors, HeadLayout, float]:
     """The arguments of `apply_mrope`, as `twin.rotate` and `launch.plan` take them."""
     call = inspect.signature(apply_mrope).bind(*args, **kwargs)
     call.apply_defaults()
     tensors = Tensors(*(call.arguments[name] for name in Tensors._fields))
-    options = check_options(*(call.arguments[name] for name in Options._fields))
+    options = check_options(*(call.arguments[name] for name in RotaryOptions._fields))
     return tensors, check(tensors, options), options.norm_eps
 
 
 @functools.lru_cache(maxsize=256)
 def _runner(*options: Any) -> PerLayout:
-    return PerLayout(functools.partial(_plan, Options(*options)))
+    return PerLayout(functools.partial(_plan, RotaryOptions(*options)))
 
 
-def _plan(options: Options, *example: Any) -> Callable[..., None]:
+def _plan(options: RotaryOptions, *example: Any) -> Callable[..., None]:
     tensors = Tensors(*example)
     geometry = check(tensors, options)
     # Planned on every backend, so that a bad tuning table is refused on every backend.
@@ -142,19 +148,37 @@ def _is_traced(tensor: object) -> bool:
     )
 
 
-def _trace(tensors: tuple[Any, ...], options: tuple[Any, ...]) -> None:
-    require_tensors(q=tensors[0], k=tensors[1], positions=tensors[2], cos_sin_cache=tensors[3])
-    torch.ops.sglang_mm_resident.apply_mrope(*tensors, *options)
+def _trace(given: tuple[Any, ...], options: tuple[Any, ...]) -> None:
+    """The custom op changes nothing, and plain torch writes its results back.
+
+    Inductor in torch 2.11 miscompiles a custom op that changes two views of one tensor.
+    """
+    t = Tensors(*given)
+    require_tensors(q=t.q, k=t.k, positions=t.positions, cos_sin_cache=t.cos_sin_cache)
+    with torch.no_grad():
+        q, k = torch.ops.sglang_mm_resident.apply_mrope(*given, *options)
+    t.q.copy_(q)
+    t.k.copy_(k)
+    twin.write_kv(t, k)
 
 
 @torch.library.custom_op(
     "sglang_mm_resident::apply_mrope",
-    mutates_args=("q", "k", "key_buffer", "value_buffer"),
-    schema="(Tensor(a!) q, Tensor(b!) k, Tensor positions, Tensor cos_sin_cache, "
-    "Tensor? q_norm_weight, Tensor? k_norm_weight, Tensor? v, Tensor(c!)? key_buffer, "
-    "Tensor(d!)? value_buffer, Tensor? slots, int head_size, int[] sections, bool interleaved, "
-    "bool neox, str? layout, float norm_eps) -> ()",
+    mutates_args=(),
+    schema="(Tensor q, Tensor k, Tensor positions, Tensor cos_sin_cache, Tensor? q_norm_weight, "
+    "Tensor? k_norm_weight, Tensor? v, Tensor? key_buffer, Tensor? value_buffer, Tensor? slots, "
+    "int head_size, int[] sections, bool interleaved, bool neox, str? layout, float norm_eps) "
+    "-> (Tensor, Tensor)",
 )
-def _op(*args: Any) -> None:
+def _rotated(*args: Any) -> tuple[torch.Tensor, torch.Tensor]:
     count = len(Tensors._fields)
-    _runner(*check_options(*args[count:]))(*args[:count])
+    t, options = Tensors(*args[:count]), check_options(*args[count:])
+    check(t, options)
+    q, k = (x.clone(memory_format=torch.contiguous_format) for x in (t.q, t.k))
+    _runner(*options)(*t._replace(q=q, k=k, v=None, key_buffer=None, value_buffer=None, slots=None))
+    return q, k
+
+
+@_rotated.register_fake
+def _(q: torch.Tensor, k: torch.Tensor, *_: Any) -> tuple[torch.Tensor, torch.Tensor]:
+    return q.new_empty(q.shape), k.new_empty(k.shape)

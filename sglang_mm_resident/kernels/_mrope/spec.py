@@ -33,7 +33,7 @@ class Tensors(NamedTuple):
     slots: torch.Tensor | None
 
 
-class Options(NamedTuple):
+class RotaryOptions(NamedTuple):
     head_size: int
     sections: tuple[int, ...]
     interleaved: bool
@@ -43,7 +43,7 @@ class Options(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Geometry:
+class HeadLayout:
     """What is the same at every token count. Equal ones are one object, so it hashes quickly."""
 
     q_heads: int
@@ -56,12 +56,12 @@ class Geometry:
     v_width: int  # 0 without the KV write
 
 
-_geometry = functools.cache(Geometry)
+_geometry = functools.cache(HeadLayout)
 
 
 def check_options(
     head_size: Any, sections: Any, interleaved: Any, neox: Any, layout: Any, norm_eps: Any
-) -> Options:
+) -> RotaryOptions:
     if not isinstance(head_size, int) or head_size <= 0:
         raise ValueError(f"head_size must be a positive integer, not {head_size!r}")
     sizes = tuple(sections) if hasattr(sections, "__iter__") else ()
@@ -71,10 +71,10 @@ def check_options(
         raise ValueError(f"layout must be None, 'glm' or 'ernie', not {layout!r}")
     if not isinstance(norm_eps, (float, numbers.Real)) or not 0 <= float(norm_eps) < math.inf:
         raise ValueError(f"norm_eps must be a finite number, at least 0, not {norm_eps!r}")
-    return Options(head_size, sizes, bool(interleaved), bool(neox), layout, float(norm_eps))
+    return RotaryOptions(head_size, sizes, bool(interleaved), bool(neox), layout, float(norm_eps))
 
 
-def check(tensors: Tensors, options: Options) -> Geometry:
+def check(tensors: Tensors, options: RotaryOptions) -> HeadLayout:
     """Looks only at shapes, strides, dtypes and devices."""
     head_size, sections, interleaved, neox, layout, _ = options
     given = {name: x for name, x in tensors._asdict().items() if x is not None or name in _REQUIRED}

@@ -5,14 +5,14 @@ from collections.abc import Sequence
 
 import torch
 
-from sglang_mm_resident.kernels._mrope.spec import Geometry, Tensors
+from sglang_mm_resident.kernels._mrope.spec import HeadLayout, Tensors
 
 # On a CPU, the fp32 copy is made this many elements a thread at a time, to stay in cache.
 _CPU_BLOCK = 512 * 1024
 
 
-def rotate(tensors: Tensors, geometry: Geometry, norm_eps: float) -> None:
-    q, k, positions, cache, q_weight, k_weight, v, key_buffer, value_buffer, slots = tensors
+def rotate(tensors: Tensors, geometry: HeadLayout, norm_eps: float) -> None:
+    q, k, positions, cache, q_weight, k_weight, *_ = tensors
     tokens = q.shape[0]
     # Without the norm, only the lanes that rotate are needed.
     lanes = geometry.head_size if geometry.norm else cache.shape[1]
@@ -31,7 +31,11 @@ def rotate(tensors: Tensors, geometry: Geometry, norm_eps: float) -> None:
     blocks = zip(*(x.split(step) for x in whole), strict=True) if tokens > step else [whole]
     for *parts, angles in blocks:
         _rotate_block(parts, angles, (q_weight, k_weight), norm_eps, geometry.neox)
+    write_kv(tensors, k)
 
+
+def write_kv(tensors: Tensors, k: torch.Tensor) -> None:
+    *_, v, key_buffer, value_buffer, slots = tensors
     if v is not None and key_buffer is not None and value_buffer is not None and slots is not None:
         _write_rows(key_buffer, slots, k)
         _write_rows(value_buffer, slots, v)
@@ -78,7 +82,7 @@ def _rotate_block(
         x.copy_(share)
 
 
-def _angles(positions: torch.Tensor, cache: torch.Tensor, geometry: Geometry) -> torch.Tensor:
+def _angles(positions: torch.Tensor, cache: torch.Tensor, geometry: HeadLayout) -> torch.Tensor:
     """(tokens, 1, rotary) in fp32: each pair's cos, then its sin, from its own axis."""
     tokens, (length, rotary) = positions.shape[-1], cache.shape
     # A position outside the cache takes its last row.
@@ -90,7 +94,7 @@ def _angles(positions: torch.Tensor, cache: torch.Tensor, geometry: Geometry) ->
 
 
 @functools.cache
-def _columns(geometry: Geometry, device: torch.device) -> torch.Tensor:
+def _columns(geometry: HeadLayout, device: torch.device) -> torch.Tensor:
     """Where each cos and sin is, in a token's three cache rows laid side by side."""
     axes = geometry.axes * 2
     return torch.tensor([axis * len(axes) + lane for lane, axis in enumerate(axes)], device=device)
@@ -98,6 +102,6 @@ def _columns(geometry: Geometry, device: torch.device) -> torch.Tensor:
 
 def _write_rows(buffer: torch.Tensor, slots: torch.Tensor, x: torch.Tensor) -> None:
     """Dropping the skipped tokens would need a sync, so they write row 0 back to itself."""
-    rows = buffer.flatten(1)
-    live = (slots > 0) & (slots < len(rows))
-    rows.index_copy_(0, (slots * live).long(), torch.where(live[:, None], x, rows[0]))
+    live = (slots > 0) & (slots < len(buffer))
+    rows = torch.where(live[:, None], x, buffer[0].flatten())
+    buffer[(slots * live).long()] = rows.unflatten(1, buffer.shape[1:])
