@@ -14,6 +14,9 @@ from sglang.srt.model_executor.cuda_graph_config import CudaGraphConfig
 from sglang.srt.model_executor.forward_batch_info import ForwardBatch, ForwardMode
 from sglang.srt.model_executor.forward_context import ForwardContext, forward_context
 from sglang.srt.models import utils as model_utils
+from sglang.srt.models.glm4 import Glm4Attention
+from sglang.srt.models.glm4_moe import Glm4MoeAttention
+from sglang.srt.models.llama import LlamaAttention
 from sglang.srt.models.qwen2 import Qwen2Attention
 from sglang.srt.models.qwen3 import Qwen3Attention
 from sglang.srt.models.qwen3_moe import Qwen3MoeAttention
@@ -22,13 +25,23 @@ from sglang.srt.runtime_context import get_context, get_parallel
 from transformers import Qwen3MoeConfig
 
 from sglang_mm_resident import _switches
-from sglang_mm_resident._srt import seams, status
+from sglang_mm_resident._srt import rotary, seams, status
 from sglang_mm_resident._srt.rotary import check as rotary_check
-from sglang_mm_resident._srt.rotary import fusion as attention
-from sglang_mm_resident._srt.rotary import hooks as rotary
+from sglang_mm_resident._srt.state import STATE
 
 HEAD, Q_HEADS, K_HEADS, HIDDEN, SLOTS = 64, 4, 2, 256, 16
-FAMILIES = ("qwen2", "qwen3", "qwen3-moe")
+_QWEN3 = {"rms_norm_eps": 0.05}  # large, so that a wrong one shows
+# The class, its sections and what else it is given.
+FAMILIES = {
+    "qwen2": (Qwen2Attention, [12, 10, 10], {}),
+    "qwen3": (Qwen3Attention, [12, 10, 10], _QWEN3),
+    "qwen3-moe": (Qwen3MoeAttention, [12, 10, 10], _QWEN3 | {"config": Qwen3MoeConfig()}),
+    "glm4v": (Glm4Attention, [4, 6, 6], {}),
+    "glm-ocr": (Glm4Attention, [8, 12, 12], {"partial_rotary_factor": 1.0, "bias": False}),
+    "glm4v-moe": (Glm4MoeAttention, [4, 6, 6], {}),
+    "glm4v-moe with a norm": (Glm4MoeAttention, [4, 6, 6], _QWEN3 | {"use_qk_norm": True}),
+    "paddleocr-vl": (LlamaAttention, [8, 12, 12], {"config": SimpleNamespace(head_dim=HEAD)}),
+}
 _ONE_RANK = dict(tp_size=1, tp_rank=0, attn_tp_size=1, attn_tp_rank=0, tp_group=None)
 
 
@@ -58,6 +71,7 @@ def hooked():
 def fresh_worker(monkeypatch):
     monkeypatch.setattr(status, "counts", defaultdict(int))
     monkeypatch.setattr(status, "facts", {})
+    monkeypatch.setattr(STATE, "_parts", {})
     status.log_once.cache_clear()
     with (
         get_context().override_server_args(cuda_graph_config=CudaGraphConfig()),
@@ -68,18 +82,16 @@ def fresh_worker(monkeypatch):
 
 
 def make_layer(family, device, dtype=torch.float32):
-    rope = {"rope_type": "default", "mrope_section": [12, 10, 10]}
-    rope["mrope_interleaved"] = family != "qwen2"
-    options = dict(rope_theta=100.0, rope_scaling=rope, max_position_embeddings=64, head_dim=HEAD)
-    if family == "qwen3-moe":
-        options["config"] = Qwen3MoeConfig()
-    if family != "qwen2":
-        options["rms_norm_eps"] = 0.05  # large, so that a wrong one shows
-    kind = dict(zip(FAMILIES, (Qwen2Attention, Qwen3Attention, Qwen3MoeAttention), strict=True))
+    kind, sections, options = FAMILIES[family]
+    rope = {"rope_type": "default", "mrope_section": sections}
+    rope["mrope_interleaved"] = family.startswith("qwen3")
+    options = options | dict(rope_theta=100.0, rope_scaling=rope, max_position_embeddings=64)
+    options |= {} if kind is LlamaAttention else {"head_dim": HEAD}
     with pytest.MonkeyPatch.context() as patch, device:
         patch.setattr(factory, "_ROPE_DICT", {})  # or layers would share one rotary module
-        layer = kind[family](HIDDEN, Q_HEADS, K_HEADS, **options).to(dtype)
-    if family != "qwen2" and dtype == torch.float32:
+        layer = kind(hidden_size=HIDDEN, num_heads=Q_HEADS, num_kv_heads=K_HEADS, **options)
+    layer.to(dtype)
+    if hasattr(layer, "q_norm") and dtype == torch.float32:
         for norm in (layer.q_norm, layer.k_norm):
             norm._forward_method = norm.forward_native
     random = torch.Generator().manual_seed(0)
@@ -114,7 +126,6 @@ class Rig:
             if not check:  # it takes seconds in the interpreter, and has tests of its own
                 patch.setattr(rotary_check, "_INDEX_DTYPES", ())
             rotary.prepare(self)
-            attention.prepare(self)
         return self
 
     def on_stock(self):

@@ -2,14 +2,17 @@
 
 import functools
 import logging
+from types import SimpleNamespace
 
 import pytest
 import torch
+from sglang.srt.layers.quantization.fp8 import Fp8Config
+from sglang.srt.model_executor.cuda_graph_buffer_registry import build_prefill_registry
 from sglang.srt.model_executor.forward_batch_info import ForwardMode
+from sglang.srt.model_executor.runner_utils.forward_batch import set_forward_batch
 from sglang.srt.model_executor.runner_utils.prefill_graph import prefill_graph_scope
 from sglang.srt.runtime_context import get_exec, get_observability, get_parallel
 
-from sglang_mm_resident._srt.rotary import fusion_rules as attention_rules
 from sglang_mm_resident._srt.rotary import rules
 from sglang_mm_resident._switches import FUSE_KV, FUSE_NORM
 from sglang_mm_resident.kernels._launcher import PerLayout
@@ -31,7 +34,8 @@ def test_outputs_and_kv_contents_equal_stocks(family, kv, device, monkeypatch):
     stock = Rig(family, device).on_stock()
     if not kv:
         monkeypatch.setenv(FUSE_KV.variable, "0")
-    ours, norm = Rig(family, device).prepared(), family != "qwen2"
+    ours = Rig(family, device).prepared()
+    norm = hasattr(ours.layer, "q_norm")
     assert_same_results(ours, stock)
     expected = {"fused_norm": norm, "fused_norm_calls": 2 * norm, "kernel_calls": 2}
     expected |= {"fused_kv": kv, "fused_kv_calls": 2 * kv}
@@ -71,7 +75,7 @@ def test_start_up_warms_every_launch_and_leaves_no_trace(device, monkeypatch):
     launched.clear()
     rig.prefill_and_decode()
     with rig.serving():
-        in_a_prefill_graph(rig, rig.inputs(ForwardMode.EXTEND))
+        verifying(rig, rig.inputs(ForwardMode.EXTEND))
     assert len(launched) == 3
     assert set(launched) <= warmed
 
@@ -105,9 +109,44 @@ def test_preparing_twice_keeps_the_fusion(device):
     assert reported()["fused_norm_calls"] == 2
 
 
-def in_a_prefill_graph(rig, inputs):
-    with prefill_graph_scope(full_graph=False):
-        return rig.layer(**inputs)
+@pytest.mark.parametrize("full", [False, True], ids=["breakable", "full"])
+def test_a_prefill_graphs_padding_rows_are_not_written(full, device):
+    """The slots come from SGLang's own graph buffers, after a longer step has filled them."""
+    stock, ours = Rig("qwen3", device).on_stock(), Rig("qwen3", device).prepared()
+    with stock.serving():
+        expected = stock.layer(**stock.inputs(ForwardMode.EXTEND))
+    positions, hidden, batch = ours.inputs(ForwardMode.EXTEND).values()
+    buffers = build_prefill_registry(
+        device=device, max_bs=2, max_num_token=8, cache_loc_dtype=torch.int64, share_pool=False
+    )
+    for slots in (torch.arange(1, 9, device=device), batch.out_cache_loc):
+        sizes = dict(raw_bs=2, padded_bs=2, raw_num_tokens=len(slots), padded_num_tokens=8)
+        buffers.fill_from(SimpleNamespace(out_cache_loc=slots), **sizes)
+    batch.out_cache_loc = buffers.get_slot("out_cache_loc").slice_for(2, 8)
+    batch.global_num_token_non_padded_cpu = 5
+    pad = torch.nn.functional.pad
+    scope = prefill_graph_scope(full_graph=full, raw_num_tokens=5)
+    with ours.serving(), set_forward_batch(batch), scope:
+        got = ours.layer(pad(positions, (0, 3)), pad(hidden, (0, 0, 0, 3), value=torch.nan), batch)
+    torch.testing.assert_close((got[:5], ours.kv()), (expected, stock.kv()), rtol=0, atol=5e-6)
+    assert reported()["fused_kv_calls"] == 1
+
+
+def test_pages_of_several_slots(device):
+    pages = {"size": 12, "page_size": 4}
+    stock = Rig("qwen3", device, **pages).on_stock()
+    assert_same_results(Rig("qwen3", device, **pages).prepared(), stock)
+    assert reported()["fused_kv_calls"] == 2
+
+
+def test_an_fp8_checkpoint_without_kv_scales_keeps_the_write(device):
+    stock, ours = Rig("qwen2", device).on_stock(), Rig("qwen2", device)
+    for attention in (stock.layer.attn, ours.layer.attn):
+        method = Fp8Config(is_checkpoint_fp8_serialized=True).get_quant_method(attention, "attn")
+        method.create_weights(attention)
+        method.process_weights_after_loading(attention)
+    assert_same_results(ours.prepared(), stock)
+    assert reported()["fused_kv_calls"] == 2
 
 
 def verifying(rig, inputs):
@@ -121,7 +160,7 @@ def on_another_pool(rig, inputs):
     return rig.layer(**inputs)
 
 
-@pytest.mark.parametrize("step", [in_a_prefill_graph, verifying, on_another_pool])
+@pytest.mark.parametrize("step", [verifying, on_another_pool])
 def test_some_steps_leave_the_write_to_the_backend(step, device):
     rigs, results = (Rig("qwen3", device).on_stock(), Rig("qwen3", device).prepared()), []
     for rig in rigs:
@@ -129,29 +168,6 @@ def test_some_steps_leave_the_write_to_the_backend(step, device):
             results.append((step(rig, rig.inputs(ForwardMode.EXTEND)), rig.kv()))
     torch.testing.assert_close(*results, rtol=0, atol=5e-6)
     assert (reported()["fused_norm_calls"], reported()["fused_kv_calls"]) == (1, 0)
-
-
-def test_torch_compile_traces_the_fused_norm_in_one_graph(device):
-    stock, ours, graphs = Rig("qwen3", device).on_stock(), Rig("qwen3", device).prepared(), []
-
-    class Operands(torch.nn.Module):
-        """The torch_native backend loops over requests on the host, which cannot be traced."""
-
-        def forward(self, q, k, v, forward_batch, save_kv_cache):
-            assert save_kv_cache
-            return q + torch.cat([k, v], dim=1)
-
-    def backend(graph, examples):
-        graphs.append(graph)
-        return torch._dynamo.lookup_backend("aot_eager")(graph, examples)
-
-    stock.layer.attn = ours.layer.attn = Operands()
-    compiled = torch.compile(lambda given: ours.layer(**given), backend=backend, fullgraph=True)
-    expected = stock.layer(**stock.inputs())
-    for _ in range(2):
-        torch.testing.assert_close(compiled(ours.inputs()), expected, rtol=0, atol=5e-6)
-    (graph,) = graphs
-    assert graph.code.count("torch.ops.sglang_mm_resident.apply_mrope(") == 1
 
 
 def setting(path, value):
@@ -182,12 +198,7 @@ def hooked_by_another(rig, monkeypatch, _):
 
 
 def unknown_version(rig, monkeypatch, _):
-    monkeypatch.setattr(attention_rules, "SUPPORTED_SGLANG", ())
-
-
-def compiling_off_cuda(rig, monkeypatch, request):
-    monkeypatch.setattr(rules, "why_not_model", lambda *_: None)
-    enter(request, get_exec().graph.override(enable_torch_compile=True))
+    monkeypatch.setattr(rules, "SUPPORTED_SGLANG", ())
 
 
 def pool(**options):
@@ -206,7 +217,7 @@ NO_FUSION = {
     "--no-enable-fused": flag(lambda: get_exec().kernel, enable_fused_qk_norm_rope=False),
     "deterministic": flag(lambda: get_exec().deterministic, enable_deterministic_inference=True),
     "two-batch-overlap": flag(lambda: get_exec().overlap, enable_two_batch_overlap=True),
-    "tensor dumps": flag(get_observability, debug_tensor_dump_output_folder="dumps"),
+    "--debug-tensor-dump": flag(get_observability, debug_tensor_dump_output_folder="dumps"),
     "not a plain RMSNorm": setting("layer.k_norm.variance_epsilon", 1.0),
 }
 NO_KV_WRITE = {
@@ -215,7 +226,6 @@ NO_KV_WRITE = {
     "KV scales": setting("layer.attn.v_scale", 2.0),
     "backend trtllm_mha": setting("decode_attention_backend_str", "trtllm_mha"),
     "context parallelism": flag(get_parallel, dcp_enabled=True),
-    "--enable-torch-compile": compiling_off_cuda,
 }
 
 

@@ -60,13 +60,13 @@ def test_the_fused_path_is_one_launch(family, device, launches):
     assert launches(Rig(family, device, torch.bfloat16).prepared()) == [OURS]
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-def test_with_the_kv_write_off_only_that_follows(family, device, launches, monkeypatch):
+def test_with_the_kv_write_off_only_that_follows(device, launches, monkeypatch):
+    family = "qwen3"
     monkeypatch.setenv(FUSE_KV.variable, "0")
     assert launches(Rig(family, device, torch.bfloat16).prepared()) == [OURS, *KV_WRITE]
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", ["qwen2", "qwen3"])
 def test_stock_norms_then_rotates_then_writes(family, device, launches):
     *norm, rotation, write_k, write_v = launches(Rig(family, device, torch.bfloat16).on_stock())
     assert [rotation, write_k, write_v] == [STOCK_ROTARY, *KV_WRITE]

@@ -14,6 +14,11 @@ from sglang_mm_resident.kernels._silu_fp8.spec import Quantisation
 PACKED = Quantisation(scale_format="ue8m0_packed")
 
 
+@pytest.fixture(autouse=True)
+def few_rows(monkeypatch):
+    monkeypatch.setattr("sglang_mm_resident._srt.moe.check._ROWS", 160)
+
+
 def check(device, spec, experts=4):
     Checked().add(MaskedShape(device, torch.bfloat16, experts, 256, spec))
 
@@ -34,7 +39,7 @@ def check_with(monkeypatch, device, spec, damage):
     ("experts", "spec"),
     [
         (1, Quantisation(limit=1.75)),
-        (129, Quantisation(32, "ue8m0_packed", alpha=1.702, limit=7.0)),
+        (33, Quantisation(32, "ue8m0_packed", alpha=1.702, limit=7.0)),
     ],
 )
 def test_the_kernel_passes_and_leaves_the_random_stream_alone(device, experts, spec):

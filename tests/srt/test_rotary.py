@@ -12,8 +12,8 @@ from sglang.srt.runtime_context import get_exec
 
 from sglang_mm_resident import _switches
 from sglang_mm_resident._errors import LaunchError
-from sglang_mm_resident._srt import seams, status
-from sglang_mm_resident._srt.rotary import hooks as rotary
+from sglang_mm_resident._srt import rotary, seams, status
+from sglang_mm_resident._srt.fixes import compiled_rope_table
 from sglang_mm_resident.kernels._launcher import PerLayout
 from sglang_mm_resident.kernels._mrope.spec import Tensors
 from tests.srt.attention_rig import HEAD, K_HEADS, Q_HEADS, Rig, fresh_worker, hooked, reported  # noqa: F401
@@ -36,7 +36,9 @@ def module(name, device):
     options |= dict(is_neox_style=True, dtype=torch.float32) | LAYOUTS[name]
     rope = kinds.get(name, mrope.MRotaryEmbedding)(**options).to(device)
     rope._apply_rotary_emb_wrapped = mrope.apply_rotary_emb  # ERNIE's would start a compiler
-    return rope
+    rig = Rig("qwen2", device)
+    rig.layer.rotary_emb = rope
+    return rig.prepared().layer.rotary_emb
 
 
 def inputs(device, axes=(3,), tokens=TOKENS):
@@ -66,14 +68,14 @@ def test_each_route_rotates_with_our_kernel(name, route, axes, device):
     rope, given = module(name, device), inputs(device, axes)
     expected = stock(rope, *given)
     torch.testing.assert_close(getattr(rope, route)(*given), expected, **CLOSE)
-    assert status.counts == {"rotary.kernel_calls": 1}
+    assert (reported()["kernel_calls"], reported()["stock_calls"]) == (1, 0)
 
 
 def test_ascends_route_rotates_with_our_kernel(device):
     rope, given = module("qwen2.5-vl", device), inputs(device)
     expected = stock(rope, *given)
     torch.testing.assert_close(rope.forward_npu(*given), expected, **CLOSE)
-    assert status.counts == {"rotary.kernel_calls": 1}
+    assert (reported()["kernel_calls"], reported()["stock_calls"]) == (1, 0)
 
 
 def test_cudas_route_casts_the_cache_as_stock_does(device):
@@ -93,20 +95,20 @@ def test_start_up_casts_the_cache_only_for_a_fused_layer(family, device, monkeyp
     assert (rope.cos_sin_cache is cache) == (family == "qwen2" or torch.version.hip is not None)
 
 
-@pytest.mark.parametrize("ours", ["1", "0"])
-def test_the_table_that_compiled_graphs_read_outlives_stocks_cast(ours, device, monkeypatch):
-    monkeypatch.setenv(_switches.ROTARY.variable, ours)
+def test_the_table_that_compiled_graphs_read_outlives_stocks_cast(device):
     rig = Rig("qwen2", device, torch.bfloat16)
     rope = rig.layer.rotary_emb.float()
     with get_exec().graph.override(enable_torch_compile=True):
+        compiled_rope_table.prepare(rig)
         rig.prepared()
+    assert "--enable-torch-compile" in reported()["reason"]
     captured = weakref.ref(rope.cos_sin_cache)
     rope._match_cos_sin_cache_dtype(rig.inputs()["hidden_states"])
     gc.collect()
     assert captured() is not None
 
 
-def test_torch_compile_traces_our_op_once(device):
+def test_torch_compile_traces_stocks_rotation_once(device):
     rope, graphs = Rig("qwen3", device).prepared().layer.rotary_emb, []
 
     def backend(graph, examples):
@@ -121,7 +123,7 @@ def test_torch_compile_traces_our_op_once(device):
         torch.testing.assert_close(compiled(*given), expected, **CLOSE)
         status.counts["rotary.kernel_calls"] += 1  # as an eager step between two would
     assert len(graphs) == 1
-    assert "sglang_mm_resident.apply_mrope" in graphs[0].code
+    assert "apply_mrope" not in graphs[0].code
 
 
 @pytest.mark.parametrize("tokens", [0, TOKENS])
@@ -130,7 +132,7 @@ def test_heads_may_have_their_own_dimension(tokens, device):
     q, k = q.unflatten(1, (-1, HEAD)), k.unflatten(1, (-1, HEAD))
     expected = stock(rope, positions, q, k) if tokens else (q, k)
     torch.testing.assert_close(rope.forward_native(positions, q, k), expected, **CLOSE)
-    assert status.counts == {"rotary.kernel_calls": 1}
+    assert (reported()["kernel_calls"], reported()["stock_calls"]) == (1, 0)
 
 
 @pytest.mark.parametrize(
