@@ -1,4 +1,4 @@
-"""The MoE suite: our SiLU-multiply + FP8 kernel beside SGLang's and vLLM's."""
+"""The MoE suite: our SiLU-multiply + FP8 kernel beside SGLang's."""
 
 import dataclasses
 import itertools
@@ -88,7 +88,6 @@ def _has_nvidia_fp8() -> bool:
 def _that_fit(shapes: Sequence[Shape], notes: list[str]) -> Iterator[Shape]:
     for shape in shapes:
         torch.cuda.empty_cache()
-        # Room for vLLM's CUDA wrapper too, which allocates outputs of its own.
         needed = 1.5 * shape.bytes_moved(shape.capacity)
         if needed < torch.cuda.mem_get_info()[0]:
             yield shape

@@ -1,16 +1,13 @@
 """MoE shapes and routings, and each SiLU-multiply + FP8 kernel as a call on the same inputs."""
 
 import functools
-import importlib
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
 from sglang_mm_resident.kernels._silu_fp8.launch import Settings, launch
-from sglang_mm_resident.kernels._silu_fp8.spec import SMALLEST_PEAK, Quantisation, empty_outputs
+from sglang_mm_resident.kernels._silu_fp8.spec import Quantisation, empty_outputs
 
-from .mrope_contenders import vllm_mrope
 from .timing import Call
 
 GROUP_SIZE = 128
@@ -19,7 +16,6 @@ SGLANG, SGLANG_CUDA = "SGLang Triton", "SGLang CUDA"
 # Both can size their grids from the rows to expect. Our server always tells ours; stock tells its
 # own only with MXFP8 on Blackwell.
 OURS_TOLD, SGLANG_CUDA_TOLD = "ours, told the mean", "SGLang CUDA, told the mean"
-VLLM, VLLM_CUDA = "vLLM Triton", "vLLM CUDA"
 EVEN, SKEWED = "even", "skewed"
 
 
@@ -65,7 +61,7 @@ class Inputs:
         return functools.partial(launch, *tensors, Quantisation(), settings, expected_rows=rows)
 
     def contenders(self) -> dict[str, Call]:
-        """For plain SiLU on NVIDIA, both servers run their CUDA kernels."""
+        """For plain SiLU on NVIDIA, a stock server runs the CUDA kernel."""
         from sglang.kernels.ops.moe.ep_moe_kernels import silu_and_mul_masked_post_quant_fwd
         from sglang.kernels.ops.quantization.per_token_group_quant import per_token_group_quant
 
@@ -76,42 +72,10 @@ class Inputs:
         cuda = functools.partial(
             per_token_group_quant, *tensors, fuse_silu_and_mul=True, masked_m=self.counts
         )
-        calls: dict[str, Call] = {
+        return {
             OURS: self.ours(),
             OURS_TOLD: self.ours(told=True),
             SGLANG: functools.partial(silu_and_mul_masked_post_quant_fwd, *triton_arguments),
             SGLANG_CUDA: cuda,
             SGLANG_CUDA_TOLD: functools.partial(cuda, expected_m=self.mean),
         }
-        if vllm_moe():
-            calls[VLLM] = self._vllm_triton
-            wrapper = vllm_moe().persistent_masked_m_silu_mul_quant
-            calls[VLLM_CUDA] = functools.partial(wrapper, self.x, self.counts)
-        return calls
-
-    def _vllm_triton(self) -> None:
-        """Its wrapper would pick the CUDA kernel on NVIDIA."""
-        tensors = (self.x, self.codes, self.scales, self.counts)
-        grid = (self.shape.experts * self.shape.hidden // GROUP_SIZE,)
-        vllm_moe()._silu_mul_fp8_quant_deep_gemm[grid](
-            *tensors,
-            self.shape.hidden,
-            GROUP_SIZE,
-            *(stride for tensor in tensors for stride in tensor.stride()),
-            eps=SMALLEST_PEAK,
-            fp8_min=-448.0,
-            fp8_max=448.0,
-            ceil_ue8m0=False,
-            clamp_limit=None,
-            BLOCK=GROUP_SIZE,
-            NUM_STAGES=4,
-            num_warps=1,
-        )
-
-
-@functools.cache
-def vllm_moe() -> Any:
-    """vLLM's module, or None if vLLM is not installed."""
-    # Importing vLLM without a GPU takes care, which `vllm_mrope` has taken.
-    name = "vllm.model_executor.layers.fused_moe.experts.batched_deep_gemm_moe"
-    return vllm_mrope() and importlib.import_module(name)

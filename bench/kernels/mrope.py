@@ -1,4 +1,4 @@
-"""The MRoPE suite: ours beside SGLang's kernels, vLLM's and plain torch."""
+"""The MRoPE suite: ours beside SGLang's kernels and plain torch."""
 
 import dataclasses
 import functools
@@ -13,7 +13,7 @@ from sglang_mm_resident.kernels._mrope.op import checked_call
 
 from ..targets import Target
 from . import timing
-from .mrope_contenders import OURS, SGLANG, SHAPES, TORCH, Inputs, Shape, vllm_mrope
+from .mrope_contenders import OURS, SGLANG, SHAPES, TORCH, Inputs, Shape
 from .report import Report
 from .timing import Timing
 
@@ -35,7 +35,7 @@ def measure() -> Report:
     else:
         time_twin(report)
         report.notes.append("There is no GPU, so the MRoPE kernel is not timed.")
-    packages = ["sglang", "triton", "torch"] + ["vllm"] * bool(vllm_mrope())
+    packages = ["sglang", "triton", "torch"]
     report.notes.append(", ".join(f"{name} {version(name)}" for name in packages))
     return report
 

@@ -1,9 +1,6 @@
 """Real models' MRoPE shapes, and each implementation as a call on the same inputs."""
 
 import functools
-import importlib
-import importlib.util
-import os
 from dataclasses import dataclass
 from typing import Any
 from unittest import mock
@@ -17,7 +14,7 @@ from .timing import Call
 
 HEAD_SIZE = 128
 CACHE_ROWS = 32768
-OURS, SGLANG, VLLM, TORCH = "ours", "SGLang", "vLLM", "plain torch"
+OURS, SGLANG, TORCH = "ours", "SGLang", "plain torch"
 NORM, KV_WRITE = " + norm", " + KV write"
 
 
@@ -76,8 +73,6 @@ class Inputs:
         for fusion in ("", *self.shape.fusions):
             calls[OURS + fusion] = functools.partial(apply_mrope, **self.our_keywords(fusion))
             calls[SGLANG + fusion] = functools.partial(self._sglang, fusion)
-        if vllm_mrope():
-            calls[VLLM] = self._vllm
         calls[TORCH] = functools.partial(self.stock.forward_native, self.positions, self.q, self.k)
         return calls
 
@@ -117,25 +112,6 @@ class Inputs:
             from sglang.kernels.ops.kvcache.kvcache import store_cache
 
             store_cache(self.k, self.v, self.keys, self.values, self.slots)
-
-    def _vllm(self) -> None:
-        # Its kernel takes rows that are already gathered, so its layer gathers them first.
-        cos, sin = self.stock.cos_sin_cache[self.positions].chunk(2, dim=-1)
-        shape = self.shape
-        options = (list(shape.sections), HEAD_SIZE, shape.rotary, shape.interleaved, shape.neox)
-        vllm_mrope().triton_mrope(self.q, self.k, cos, sin, *options)
-
-
-@functools.cache
-def vllm_mrope() -> Any:
-    """vLLM's module, or None if vLLM is not installed."""
-    spec = importlib.util.find_spec("vllm")
-    if spec is None or spec.origin is None:  # a mere directory of that name has no origin
-        return None
-    # With no GPU, vLLM replaces Triton by a placeholder, unless the GPUs seem only to be hidden.
-    hidden = {} if torch.cuda.is_available() else {"CUDA_VISIBLE_DEVICES": ""}
-    with mock.patch.dict(os.environ, hidden):
-        return importlib.import_module("vllm.model_executor.layers.rotary_embedding.mrope")
 
 
 @functools.cache

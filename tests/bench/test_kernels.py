@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from bench.kernels import __main__ as command
-from bench.kernels import aot, moe, moe_contenders, mrope, timing
+from bench.kernels import aot, moe, moe_contenders, moe_routed, mrope, timing
 from bench.kernels.mrope_contenders import OURS, QWEN3, SGLANG, SHAPES, TORCH, Inputs
 from bench.kernels.report import Report
 from bench.targets import Target
@@ -167,6 +167,7 @@ def test_every_contender_is_timed_under_graph_replay():
     report = Report()
     mrope.time_on_gpu(report, [32])
     moe.time_on_gpu(report, [moe_contenders.Shape("small", 4, 128, 512)], [(4, moe.SKEWED)])
+    moe_routed.time_on_gpu(report, [moe_routed.Experts("small", 8, 2, 256, by_expert=True)])
     rows = [row for table in report.tables.values() for row in table]
     assert {moe.SGLANG_CUDA, OURS, SGLANG, TORCH} <= {row["kernel"] for row in rows}
     assert all(0 < row["p20 us"] <= row["median us"] <= row["p80 us"] for row in rows)
