@@ -10,15 +10,23 @@ from typing import Any, NamedTuple
 import torch
 from torch.profiler import ProfilerActivity, profile
 
-from sglang_mm_resident._srt.tower.hooks import start
-from sglang_mm_resident.kernels._vision_rotary.op import vision_rotary
+from sglang_mm_resident._srt.tower import start
+from sglang_mm_resident.kernels._vision_rotary import vision_rotary
 
 from ..targets import Target
 from . import timing, tower_models
 from .report import Report
 
 # In patches, a 1280 x 720 image and a 224 x 224 one; the head size; the small one's target.
-MODELS = {"qwen2.5-vl": ((52, 92), (16, 16), 80, 0.4), "qwen3-vl": ((44, 80), (14, 14), 72, 0.5)}
+MODELS = {
+    "qwen2.5-vl": ((52, 92), (16, 16), 80, 0.4),
+    "qwen3-vl": ((44, 80), (14, 14), 72, 0.5),
+    "glm4v": ((52, 92), (16, 16), 128, 0.5),
+    "glm-ocr": ((52, 92), (16, 16), 64, 0.5),
+    "paddleocr-vl": ((52, 92), (16, 16), 72, 0.5),
+}
+# An A4 page at 200 dpi, as each document model's processor sizes it.
+PAGES = {"glm-ocr": (168, 118), "paddleocr-vl": (84, 60)}
 LARGE_LIMIT, BANDWIDTH_SHARE = 0.85, 0.7
 _ROUNDS = 5
 
@@ -48,12 +56,14 @@ def _prepare(report: Report, family: str, device: torch.device) -> Iterator[Case
     large, small, _, small_limit = MODELS[family]
     source = tower_models.reference(family, device, small=device.type == "cpu")
     stock = tower_models.stock(family, source, torch.bfloat16)
-    towers = {"ours": start(stock), "SGLang": stock}
+    ours = start(stock)
+    towers = {"ours": lambda x, grid: ours.from_processor(x, grid.tolist()), "SGLang": stock}
     _errors(report, family, source, towers, [small] if device.type == "cpu" else [large, small])
     for name, frames, judged, limit in (
         ("one 720p image", [large], "GPU", LARGE_LIMIT),
         ("eight 720p images", [large] * 8, "GPU", LARGE_LIMIT),
         ("one 224 x 224 image", [small], "wall", small_limit),
+        *([("one A4 page", [PAGES[family]], "GPU", 1.0)] if family in PAGES else []),
     ):
         inputs = tower_models.patches_for(source, _grid(frames)), _grid(frames)
         calls: dict[str, Call] = {key: partial(tower, *inputs) for key, tower in towers.items()}

@@ -8,32 +8,89 @@ from unittest import mock
 
 import torch
 from sglang.srt.layers.rotary_embedding import base, factory
-from sglang.srt.models.qwen2_5_vl import Qwen2_5_VisionTransformer
-from sglang.srt.models.qwen2_vl import Qwen2VisionTransformer
-from sglang.srt.models.qwen3_vl import Qwen3VLMoeVisionModel
+from sglang.srt.models import glm4v, glm_ocr, paddleocr_vl, qwen2_5_vl, qwen2_vl, qwen3_vl
 from sglang.srt.runtime_context import get_context, get_parallel
 from torch.nn import functional
 from transformers.initialization import no_init_weights
+from transformers.models.glm4v import modeling_glm4v
+from transformers.models.glm_ocr import modeling_glm_ocr
+from transformers.models.paddleocr_vl import modeling_paddleocr_vl
 from transformers.models.qwen2_5_vl import modeling_qwen2_5_vl
 from transformers.models.qwen2_vl import modeling_qwen2_vl
 from transformers.models.qwen3_vl import modeling_qwen3_vl
 
-# Transformers' tower, SGLang's, and the 7B or 8B model's sizes.
+from sglang_mm_resident._vision.tower.layout import frames_of
+
+
+class _Paddle(modeling_paddleocr_vl.PaddleOCRVisionModel):
+    """With its projector, and called as the other towers are."""
+
+    def __init__(self, config: Any) -> None:
+        super().__init__(config)
+        self.mlp_AR = modeling_paddleocr_vl.PaddleOCRProjector(_paddle_config(config))
+        # As in its authors' code. Transformers 5.19 aligns them.
+        self.vision_model.embeddings.interpolation_align_corners = False
+
+    def forward(self, patches: torch.Tensor, grid_thw: torch.Tensor) -> Any:
+        states = super().forward(patches[None], grid_thw).last_hidden_state
+        return SimpleNamespace(pooler_output=self.mlp_AR(states, grid_thw))
+
+
+def _paddle_config(vision: Any) -> Any:
+    text = SimpleNamespace(hidden_size=vision.out_hidden_size)
+    return SimpleNamespace(vision_config=vision, text_config=text)
+
+
+def _stock_paddle(config: Any) -> Any:
+    """SGLang's model, less its language model."""
+    model = object.__new__(paddleocr_vl.PaddleOCRVLForConditionalGeneration)
+    torch.nn.Module.__init__(model)
+    model.visual = paddleocr_vl.SiglipVisionModel(config)
+    model.mlp_AR = paddleocr_vl.Projector(_paddle_config(config).text_config, config)
+    model.forward = lambda patches, grid_thw: model.encode_image(patches, grid_thw)
+    return model
+
+
+_GLM = dict(depth=24, image_size=336, num_dummy_heads=0)
+# Transformers' tower, SGLang's, and the real sizes (7B to 9B, if there are several).
 FAMILIES: dict[str, tuple[Any, Any, dict[str, Any]]] = {
     "qwen2-vl": (
         modeling_qwen2_vl.Qwen2VisionTransformerPretrainedModel,
-        Qwen2VisionTransformer,
+        qwen2_vl.Qwen2VisionTransformer,
         dict(depth=32, embed_dim=1280, hidden_size=3584, num_heads=16, in_chans=3),
     ),
     "qwen2.5-vl": (
         modeling_qwen2_5_vl.Qwen2_5_VisionTransformerPretrainedModel,
-        Qwen2_5_VisionTransformer,
+        qwen2_5_vl.Qwen2_5_VisionTransformer,
         dict(depth=32, hidden_size=1280, intermediate_size=3420, out_hidden_size=3584),
     ),
     "qwen3-vl": (
         modeling_qwen3_vl.Qwen3VLVisionModel,
-        Qwen3VLMoeVisionModel,
+        qwen3_vl.Qwen3VLMoeVisionModel,
         dict(depth=27, hidden_size=1152, intermediate_size=4304, out_hidden_size=4096),
+    ),
+    "glm4v": (
+        modeling_glm4v.Glm4vVisionModel,
+        glm4v.Glm4vVisionModel,
+        dict(_GLM, hidden_size=1536, num_heads=12, intermediate_size=13696, out_hidden_size=4096),
+    ),
+    "glm-ocr": (
+        modeling_glm_ocr.GlmOcrVisionModel,
+        glm_ocr.GlmOcrVisionModel,
+        dict(
+            _GLM,
+            hidden_size=1024,
+            num_heads=16,
+            intermediate_size=4096,
+            out_hidden_size=1536,
+            attention_bias=True,
+            projection_intermediate_size=4608,
+        ),
+    ),
+    "paddleocr-vl": (
+        _Paddle,
+        _stock_paddle,
+        dict(num_hidden_layers=27, hidden_size=1152, intermediate_size=4304, out_hidden_size=1024),
     ),
 }
 # Two heads, of the real size.
@@ -43,6 +100,11 @@ _SMALL: dict[str, dict[str, Any]] = {
     "qwen2.5-vl": dict(_NARROW, hidden_size=160, fullatt_block_indexes=[1]),
     "qwen3-vl": dict(
         _NARROW, hidden_size=144, deepstack_visual_indexes=[0, 2], num_position_embeddings=64
+    ),
+    "glm4v": dict(_NARROW, hidden_size=256, image_size=112),
+    "glm-ocr": dict(_NARROW, hidden_size=128, projection_intermediate_size=144),
+    "paddleocr-vl": dict(
+        _NARROW, num_hidden_layers=3, num_attention_heads=2, hidden_size=144, image_size=112
     ),
 }
 
@@ -74,7 +136,8 @@ def reference(family: str, device: torch.device, small: bool = False) -> Any:
     generator = torch.Generator(device).manual_seed(0)
     for name, weight in tower.named_parameters():
         is_gain = weight.dim() == 1 and name.endswith("weight")
-        spread = weight[0].numel() ** -0.5 if weight.dim() > 1 and "pos_embed" not in name else 0.3
+        is_matrix = weight.dim() > 1 and "pos_embed" not in name and "position_embed" not in name
+        spread = weight[0].numel() ** -0.5 if is_matrix else 0.3
         weight.data.normal_(float(is_gain), spread, generator=generator)
         weight.data.copy_(weight.data.bfloat16())
     return tower
@@ -91,10 +154,11 @@ def stock(family: str, source: Any, dtype: torch.dtype) -> Any:
         torch.set_default_dtype(default)
     weights = source.state_dict()
     for name, weight in tower.named_parameters():
-        name = name.replace("qkv_proj", "qkv")
-        parts = [name.replace("gate_up", half) for half in ("gate", "up") if "gate_up" in name]
+        if not (parts := _sources(name.removeprefix("visual."), weights)):
+            weight.data.fill_(torch.nan)  # SGLang keeps a few layers that it never calls
+            continue
         # SGLang pads some widths with zeros.
-        for part, target in zip(parts or [name], weight.data.chunk(len(parts) or 1), strict=True):
+        for part, target in zip(parts, weight.data.chunk(len(parts)), strict=True):
             given = weights[part]
             missing = [
                 (0, want - have) for want, have in zip(target.shape, given.shape, strict=True)
@@ -103,14 +167,32 @@ def stock(family: str, source: Any, dtype: torch.dtype) -> Any:
     return tower
 
 
+def _sources(name: str, weights: dict[str, Any]) -> list[str]:
+    """The names in Transformers of what one of SGLang's weights stacks."""
+    for stacked, parts in (
+        ("qkv_proj", ["qkv"]),
+        ("qkv_proj", ["q_proj", "k_proj", "v_proj"]),
+        ("gate_up", ["gate", "up"]),
+        ("self_attn.proj", ["self_attn.out_proj"]),
+    ):
+        if stacked in name and name.replace(stacked, parts[0]) in weights:
+            return [name.replace(stacked, part) for part in parts]
+    return [name] if name in weights else []
+
+
 def patches_for(source: Any, grid_thw: torch.Tensor, seed: int = 0) -> torch.Tensor:
-    shape = (int(grid_thw.prod(1).sum()), source.patch_embed.proj.weight[0].numel())
+    patch = (
+        (3, 14, 14) if isinstance(source, _Paddle) else (source.patch_embed.proj.weight[0].numel(),)
+    )
+    shape = (int(grid_thw.prod(1).sum()), *patch)
     generator = torch.Generator(source.device).manual_seed(seed)
     return torch.randn(shape, generator=generator, device=source.device).bfloat16()
 
 
 def truth(source: Any, patches: torch.Tensor, grid_thw: torch.Tensor) -> torch.Tensor:
     """Transformers' embeddings in SGLang's layout, with deepstack levels side by side."""
+    if "qwen" not in source.config.model_type:  # these models give their tower a grid a frame
+        grid_thw = torch.tensor([(1, *frame) for frame in frames_of(grid_thw.tolist())])
     with torch.backends.cudnn.flags(enabled=False):  # its convolutions round to tf32
         out = source(patches.float(), grid_thw.to(patches.device))
     return torch.cat([out.pooler_output, *getattr(out, "deepstack_features", ())], dim=1)

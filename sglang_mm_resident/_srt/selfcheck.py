@@ -1,12 +1,13 @@
 """Start-up checks: each kernel runs on the worker's device beside its plain-torch twin."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import torch
 
 from sglang_mm_resident._errors import LaunchError
 from sglang_mm_resident._switches import Switch
+from sglang_mm_resident.kernels._small import Draw, Sample
 
 
 class Mismatch(Exception):
@@ -38,3 +39,23 @@ def require_close(name: str, got: torch.Tensor, right: torch.Tensor, atol: float
 def generator(device: torch.device | str = "cpu") -> torch.Generator:
     """One of our own leaves the server's random stream as it was."""
     return torch.Generator(device).manual_seed(0)
+
+
+def check_samples(
+    samples: Callable[[Draw], Iterable[Sample]],
+    switch: Switch,
+    dtype: torch.dtype,
+    device: torch.device,
+) -> None:
+    """Runs each op on `device` and its twin on the CPU. That also compiles the op."""
+    seeded = generator()
+
+    def draw(*shape: int) -> torch.Tensor:
+        return torch.randn(shape, generator=seeded, device="cpu").to(dtype)
+
+    for name, op, twin, given, error in samples(draw):
+        with checking(name, switch):
+            moved = [x.to(device, copy=True) if torch.is_tensor(x) else x for x in given]
+            for got, right in zip((op(*moved), *moved), (twin(*given), *given), strict=True):
+                if isinstance(got, torch.Tensor) and isinstance(right, torch.Tensor):
+                    require_close("a result", got, right, error)

@@ -2,8 +2,10 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 
+from sglang_mm_resident._state.staging import upload
 from sglang_mm_resident.kernels._backend import backend_name
 from sglang_mm_resident.kernels._positions import launch, twin
 
@@ -68,7 +70,7 @@ class DeltaPool:
     ) -> torch.Tensor:
         """Positions of rows of any length. Within `spans`, they come from the spans' tables."""
         firsts, widths, tables = spans or ([], [], [])
-        given = self._upload(tables, widths) if tables or self._pending else []
+        given = self._upload(tables) if tables or self._pending else []
         total = indices.numel()
         if given and sum(widths) == total:
             return torch.cat(given, 1)
@@ -83,20 +85,12 @@ class DeltaPool:
             done = first + width
         return torch.cat((*pieces, computed.narrow(1, done, total - done)), 1)
 
-    def _upload(
-        self, tables: Sequence[torch.Tensor] = (), widths: Sequence[int] = ()
-    ) -> list[torch.Tensor]:
+    def _upload(self, tables: Sequence[torch.Tensor] = ()) -> list[torch.Tensor]:
         """Send the pending deltas and `tables` in one non-blocking copy; return the tables."""
         pending, self._pending = self._pending, {}
         self.uploaded += len(pending)
-        size, count = 3 * sum(widths), len(pending)
-        # A fresh buffer each time: torch's pinned allocator reuses it only after the copy has run.
-        staged = torch.empty(size + 2 * count, dtype=torch.int64, pin_memory=not self.deltas.is_cpu)
-        if tables:
-            torch.cat([*tables], 1, out=staged[:size].view(3, -1))
-        staged.numpy()[size:] = (*pending, *pending.values())
-        sent = staged.to(self.deltas.device, non_blocking=True)
-        positions, slots, deltas = sent.split_with_sizes((size, count, count))
-        if count:
-            self.deltas.index_copy_(0, slots, deltas)
-        return list(positions.view(3, -1).split_with_sizes(widths, 1)) if tables else []
+        notes = np.array([[*pending], [*pending.values()]], np.int64)
+        _, (sent, *given) = upload([notes, *(t.numpy() for t in tables)], self.deltas.device)
+        if pending:
+            self.deltas.index_copy_(0, *sent.unbind())
+        return given

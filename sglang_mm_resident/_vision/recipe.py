@@ -11,7 +11,7 @@ from transformers.models.qwen3_vl import video_processing_qwen3_vl as qwen3
 
 from sglang_mm_resident._srt import compat
 from sglang_mm_resident._vision.options import Options, layered
-from sglang_mm_resident.kernels._patchify.spec import Spec
+from sglang_mm_resident.kernels._patchify import PatchSpec
 
 Size = tuple[int, int]  # height, width
 
@@ -19,7 +19,7 @@ Size = tuple[int, int]  # height, width
 @dataclass(frozen=True)
 class Recipe:
     modality: str
-    spec: Spec
+    spec: PatchSpec
     defaults: Options
     # Qwen3-VL's pixel budget is for the whole clip, and its prompt gives each step's time.
     timestamped: bool
@@ -35,7 +35,7 @@ class Recipe:
         own = Options(processor.size["shortest_edge"], processor.size["longest_edge"])
         timestamped = isinstance(processor, qwen3.Qwen3VLVideoProcessor)
         defaults = layered(own, modality, server_options)
-        return cls(modality, Spec(*sizes, mean, std), defaults, timestamped)
+        return cls(modality, PatchSpec(*sizes, mean, std), defaults, timestamped)
 
     @property
     def side(self) -> int:

@@ -4,17 +4,16 @@ import pytest
 import torch
 import transformers
 
-from sglang_mm_resident.kernels._patchify import launch, op, twin
-from sglang_mm_resident.kernels._patchify.spec import Spec
+from sglang_mm_resident.kernels._patchify import PatchSpec, patchify, patchify_twin
 
 MEAN, STD = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
 
 
 def spec_of(patch):
-    return Spec(patch, 2, 2, *(tuple((torch.tensor(v) * 255.0).tolist()) for v in (MEAN, STD)))
+    return PatchSpec(patch, 2, 2, *(tuple((torch.tensor(v) * 255.0).tolist()) for v in (MEAN, STD)))
 
 
-@pytest.mark.parametrize("backend", [launch, twin], ids=["kernel", "twin"])
+@pytest.mark.parametrize("backend", [patchify, patchify_twin], ids=["kernel", "twin"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 @pytest.mark.parametrize(("patch", "count", "shape"), [(14, 1, (2, 3)), (16, 2, (3, 1))])
 def test_equals_transformers(device, backend, dtype, patch, count, shape):
@@ -30,9 +29,21 @@ def test_equals_transformers(device, backend, dtype, patch, count, shape):
     # An odd offset, as in a buffer of several images, and a row of margin on each side.
     shifted = torch.cat([frames.new_zeros(1), frames.flatten()]).to(device)[1:].view(size)
     out = torch.full((len(right) + 2, right.shape[1]), 9.0, dtype=dtype, device=device)
-    backend.patchify(shifted, out[1:-1], spec_of(patch))
+    backend(shifted, out[1:-1], spec_of(patch))
     assert torch.equal(out[1:-1].cpu(), right.to(dtype))
     assert (out[[0, -1]] == 9).all()
+
+
+@pytest.mark.parametrize("backend", [patchify, patchify_twin], ids=["kernel", "twin"])
+def test_raster_order_is_that_of_paddleocr(device, backend):
+    frames = torch.randint(256, (1, 56, 84, 3), dtype=torch.uint8, generator=torch.manual_seed(0))
+    processor = transformers.PaddleOCRVLImageProcessor(
+        image_mean=MEAN, image_std=STD, do_resize=False
+    )
+    right = processor(frames[0].permute(2, 0, 1))["pixel_values"].flatten(1)
+    out = torch.empty_like(right, device=device)
+    backend(frames.to(device), out, spec_of(14)._replace(temporal=1, raster=True))
+    assert torch.equal(out.cpu(), right)
 
 
 @pytest.mark.parametrize(
@@ -47,4 +58,4 @@ def test_equals_transformers(device, backend, dtype, patch, count, shape):
 )
 def test_bad_arguments_are_named(frames, rows, message):
     with pytest.raises(ValueError, match=message):
-        op.patchify(frames, torch.empty(rows, 1176), spec_of(14))
+        patchify(frames, torch.empty(rows, 1176), spec_of(14))

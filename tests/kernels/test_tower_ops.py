@@ -4,16 +4,11 @@ import pytest
 import torch
 
 from bench.kernels import aot
-from sglang_mm_resident.kernels._add_blend.op import add_blend
-from sglang_mm_resident.kernels._add_blend.twin import add_blend_twin
-from sglang_mm_resident.kernels._add_norm.op import add_norm
-from sglang_mm_resident.kernels._add_norm.twin import add_norm_twin
-from sglang_mm_resident.kernels._linear_activation.op import linear_activation
-from sglang_mm_resident.kernels._linear_activation.twin import linear_activation_twin
-from sglang_mm_resident.kernels._vision_rotary.op import vision_rotary
-from sglang_mm_resident.kernels._vision_rotary.twin import vision_rotary_twin
-from sglang_mm_resident.kernels._window_attention.op import window_attention
-from sglang_mm_resident.kernels._window_attention.twin import window_attention_twin
+from sglang_mm_resident.kernels._add_blend import add_blend, add_blend_twin
+from sglang_mm_resident.kernels._add_norm import add_norm, add_norm_twin
+from sglang_mm_resident.kernels._linear_activation import linear_activation, linear_activation_twin
+from sglang_mm_resident.kernels._vision_rotary import vision_rotary, vision_rotary_twin
+from sglang_mm_resident.kernels._window_attention import window_attention, window_attention_twin
 from tests.kernels.guards import Guards, fenced
 
 dtypes = pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
@@ -52,6 +47,19 @@ def test_rotary_turns_q_and_k_and_leaves_v(op, shape, dtype, device):
     guards.check()
     assert_rounded_once(got, rotated(qkv, cos_sin))
     assert torch.equal(got[:, 2].cpu(), qkv[:, 2])
+
+
+@dtypes
+@pytest.mark.parametrize("op", [vision_rotary, vision_rotary_twin])
+@pytest.mark.parametrize("shape", [(7, 16, 64), (45, 3, 20)], ids=str)
+def test_rotary_may_norm_each_head_first(op, shape, dtype, device):
+    qkv, cos_sin = packed(*shape, dtype)
+    gains, guards, normed = torch.randn(2, shape[2]).to(dtype), Guards(device), qkv.double()
+    got = guards(qkv)
+    op(got, *(fenced(each, device) for each in (cos_sin, *gains)), 0.25)
+    guards.check()
+    normed[:, :2] *= gains[:, None] / (normed[:, :2].square().mean(-1, True) + 0.25).sqrt()
+    assert_rounded_once(got, rotated(normed, cos_sin))
 
 
 @dtypes
@@ -100,7 +108,7 @@ def test_window_attention_follows_the_formula(head_size, dtype, device):
     right = (scores.softmax(-1) @ v).transpose(0, 1)
     inputs = [fenced(x, device) for x in (qkv, cos_sin, bounds)]
     step = torch.finfo(dtype).eps
-    for got in (window_attention(*inputs, 64), window_attention_twin(*inputs)):
+    for got in (window_attention(*inputs, 64), window_attention_twin(*inputs, 64)):
         # q, k, the softmax's weights and the result are each rounded once.
         torch.testing.assert_close(got.cpu().double(), right, rtol=step, atol=2 * step + 2e-6)
     assert torch.equal(inputs[0].cpu(), qkv)
@@ -108,16 +116,17 @@ def test_window_attention_follows_the_formula(head_size, dtype, device):
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("op", [linear_activation, linear_activation_twin])
-@pytest.mark.parametrize("gated", [True, False])
+@pytest.mark.parametrize(("gated", "biased"), [(True, True), (True, False), (False, True)])
 @pytest.mark.parametrize("shape", [(1, 16, 8), (130, 272, 72), (1160, 528, 64)], ids=str)
-def test_linear_activation_follows_the_formula(shape, gated, op, dtype, device):
+def test_linear_activation_follows_the_formula(shape, gated, biased, op, dtype, device):
     rows, outputs, inputs = shape
     x, weight = torch.randn(rows, inputs), torch.randn(outputs, inputs) / inputs**0.5
-    given = [each.to(dtype) for each in (x, weight, torch.randn(outputs))]
+    given = [each.to(dtype) for each in (x, weight, torch.randn(outputs))][: 2 + biased]
     y = torch.nn.functional.linear(*(each.double() for each in given))
     gate, value = y.chunk(2, dim=1)
     right = gate * gate.sigmoid() * value if gated else y * (1.702 * y).sigmoid()
-    assert_rounded_once(op(*(fenced(each, device) for each in given), gated), right, atol=1e-5)
+    x, weight, bias = [*(fenced(each, device) for each in given), None][:3]
+    assert_rounded_once(op(x, weight, bias, gated), right, atol=1e-5)
 
 
 def test_a_nan_stays_in_its_window(device):
@@ -157,11 +166,13 @@ def _variants_and_ptx():
         return aot.capture(
             lambda: (
                 vision_rotary(qkv, cos_sin),
+                vision_rotary(*packed(rows, 16, 64, torch.bfloat16), x[0, :64], x[0, :64], 1e-5),
                 add_norm(x, x, x[0], None, 1e-6),
                 add_norm(x, None, x[0], x[0], 1e-6, x[0].float()),
                 add_blend(x, x, bounds.new_zeros(rows, 4), torch.ones(rows, 4)),
                 window_attention(qkv, cos_sin, bounds, 64),
                 linear_activation(x, x.new_empty(6848, 1280), x.new_empty(6848), True),
+                linear_activation(x, x.new_empty(6848, 1280), None, True),
             )
         )
 
@@ -172,6 +183,6 @@ def _variants_and_ptx():
 def test_one_compiled_kernel_serves_every_size_with_wide_loads():
     variants, listings = aot.without_interpreter(_variants_and_ptx)
     assert len(variants) == 1
-    assert len(listings) == 6
-    assert all("ld.global.v4" in ptx and "ld.global.b16" not in ptx for ptx in listings[:5])
-    assert "wgmma.mma_async.sync.aligned.m64n256k16" in listings[5]
+    assert len(listings) == 8
+    assert all("ld.global.v4" in ptx and "ld.global.b16" not in ptx for ptx in listings[:6])
+    assert all("wgmma.mma_async.sync.aligned.m64n256k16" in ptx for ptx in listings[6:])

@@ -21,7 +21,7 @@ from sglang_mm_resident._vision import files, options
 from sglang_mm_resident._vision.library import Library, Media
 from sglang_mm_resident._vision.prompt import Composer
 from sglang_mm_resident._vision.recipe import resize
-from sglang_mm_resident.kernels._patchify import twin
+from sglang_mm_resident.kernels._patchify import patchify_twin
 from tests.server.ffmpeg import Clip
 
 sides = st.integers(20, 130)
@@ -67,7 +67,7 @@ def media_of(part, recipes):
 def patches(media):
     spec = media.recipe.spec
     for frames in media.pixels.split(spec.temporal):
-        twin.patchify(
+        patchify_twin(
             frames, out := torch.empty(frames[0].numel() // 3 // spec.patch**2, spec.width), spec
         )
         yield out

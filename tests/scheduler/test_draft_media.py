@@ -9,7 +9,7 @@ from sglang.srt.model_executor.forward_batch_info import ForwardBatch, ForwardMo
 from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
 
 from sglang_mm_resident._srt.compat import MultimodalDataItem, MultimodalInputs
-from sglang_mm_resident._srt.media import draft
+from sglang_mm_resident._srt.fixes import draft_media
 
 PAD, FIRST, LAST = 1_000_001, 2, 6
 PROMPT = [7, 8, *[PAD] * 5, 9, 10, 11]
@@ -22,7 +22,9 @@ def embed(start, stop, marked=True):
     table = torch.nn.Embedding.from_pretrained(torch.arange(16.0).unsqueeze(1).repeat(1, 2))
     model.get_input_embeddings = lambda: table
     algorithm = SpeculativeAlgorithm.STANDALONE
-    draft.prepare(SimpleNamespace(is_draft_worker=marked, spec_algorithm=algorithm, model=model))
+    draft_media.prepare(
+        SimpleNamespace(is_draft_worker=marked, spec_algorithm=algorithm, model=model)
+    )
     item = MultimodalDataItem(
         modality=mm_utils.Modality.IMAGE,
         **{"pad_value": PAD, "offsets": [(FIRST, LAST)], "precomputed_embeddings": ROWS},

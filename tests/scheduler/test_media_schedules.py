@@ -16,12 +16,13 @@ from bench.harness.prompts import Image, Prompt, Video
 from sglang_mm_resident._errors import LaunchError
 from sglang_mm_resident._srt import compat, status
 from sglang_mm_resident._srt.media import check, scheduler
-from sglang_mm_resident._srt.media.encoder import Encoder
 from sglang_mm_resident._srt.media.processor import describe
+from sglang_mm_resident._srt.state import STATE
 from sglang_mm_resident._vision import files
 from sglang_mm_resident._vision.library import Media
 from sglang_mm_resident._vision.prompt import Composer
-from sglang_mm_resident.kernels._patchify import op
+from sglang_mm_resident._vision.runner import VisionRunner
+from sglang_mm_resident.kernels import _patchify
 
 MEDIA = [Image(56, 84, 1), Image(84, 56, 1), Image(112, 84, 2), Image(56, 56, 3), Video(84, 56, 6)]
 
@@ -30,7 +31,7 @@ MEDIA = [Image(56, 84, 1), Image(84, 56, 1), Image(112, 84, 2), Image(56, 56, 3)
 def front(started):
     path, dtype = started.runner.model_config.model_path, str(started.runner.dtype)
     judge = Judge(path) if dtype == "torch.float32" else Judge(path, dtype.removeprefix("torch."))
-    recipes = check.recipes(judge.processor, {"image": {}, "video": {}})
+    recipes = check.recipes(judge.processor, {"image": {}, "video": {}}, judge.model.config)
     composer = Composer(judge.model.config, judge.processor.tokenizer)
 
     def media_of(part):
@@ -50,10 +51,16 @@ def front(started):
 
 
 @pytest.fixture
-def rig(started, monkeypatch):
+def vision(started):
+    return STATE.get(VisionRunner)
+
+
+@pytest.fixture
+def rig(started, vision, monkeypatch):
     started.reset("torch")
+    vision.clear()
     room = 20 * started.runner.model_config.hidden_size * started.runner.dtype.itemsize
-    monkeypatch.setattr(scheduler, "encoder", Encoder(room, started.runner.dtype))
+    monkeypatch.setattr(vision.store, "budget", room)
     with torch.no_grad():
         yield started
 
@@ -72,7 +79,7 @@ def assert_right(front, prompt, req):
     assert found.right and len(req.output_ids) == 4, (prompt, found)
 
 
-def test_every_answer_is_right_through_any_schedule(rig, front):
+def test_every_answer_is_right_through_any_schedule(rig, front, vision):
     draw, sent, aborted, retracted = random.Random(0), {}, set(), 0
     for turn in range(120):
         live = [req for req in sent if not req.finished() and req not in aborted]
@@ -90,7 +97,7 @@ def test_every_answer_is_right_through_any_schedule(rig, front):
         elif action == "flush":
             rig.scheduler.flush_cache(empty_cache=False)
         rig.step()
-        assert scheduler.encoder.store.bytes <= scheduler.encoder.store.budget
+        assert vision.store.bytes <= vision.store.budget
     rig.drain()
     for req in sent.keys() - aborted:
         assert_right(front, sent[req], req)
@@ -116,8 +123,8 @@ def encoded_around_forwards(rig, monkeypatch):
     return found
 
 
-def test_the_tower_runs_ahead_of_each_chunk_and_no_further(rig, front, monkeypatch):
-    monkeypatch.setattr(scheduler, "encoder", Encoder(0, rig.runner.dtype))
+def test_the_tower_runs_ahead_of_each_chunk_and_no_further(rig, front, vision, monkeypatch):
+    vision.store.budget = 0
     assert rig.scheduler.flush_cache()
     found = encoded_around_forwards(rig, monkeypatch)
     prompt = Prompt(MEDIA[2], "x" * 14, MEDIA[4], "y" * 20, MEDIA[3], "?")
@@ -129,8 +136,8 @@ def test_the_tower_runs_ahead_of_each_chunk_and_no_further(rig, front, monkeypat
     assert status.counts["media.ahead.tokens"] == 34
 
 
-def test_an_image_that_the_prefix_cache_covers_is_not_encoded(rig, front, monkeypatch):
-    monkeypatch.setattr(scheduler, "encoder", Encoder(0, rig.runner.dtype))
+def test_an_image_that_the_prefix_cache_covers_is_not_encoded(rig, front, vision, monkeypatch):
+    vision.store.budget = 0
     assert rig.scheduler.flush_cache()
     found = encoded_around_forwards(rig, monkeypatch)
     for name, later in (("first", ()), ("second", (MEDIA[3],))):
@@ -139,6 +146,61 @@ def test_an_image_that_the_prefix_cache_covers_is_not_encoded(rig, front, monkey
         rig.drain()
         assert_right(front, prompt, req)
     assert found == [(12, 0), (4, 0)]
+
+
+def pieces_in(vision, front, prompt):
+    return vision.pieces(front.output(prompt).mm_items, 0, 999)
+
+
+def test_only_what_is_not_stored_has_a_cost(rig, front, vision):
+    pieces = pieces_in(vision, front, Prompt(MEDIA[2], MEDIA[3], MEDIA[3], MEDIA[4], "?"))
+    assert [piece.tokens for piece in vision.missing(pieces)] == [12, 4, 6, 6, 6]
+    submit(rig, "stores", front.output(Prompt("s", MEDIA[3], "?")))
+    rig.drain()
+    assert [piece.tokens for piece in vision.missing(pieces)] == [12, 6, 6, 6]
+
+
+@pytest.mark.parametrize("stock", [False, True], ids=["our tower", "SGLang's"])
+def test_pieces_may_be_encoded_bit_by_bit_between_other_steps(
+    rig, front, vision, stock, monkeypatch
+):
+    blocks = 1 if stock else len(vision.tower.forward.parts.blocks)
+    monkeypatch.setattr(vision, "tower", None if stock else vision.tower)
+    vision.store.budget = 0
+    assert rig.scheduler.flush_cache()
+    prompt, calls = Prompt(MEDIA[2], MEDIA[0], "?"), 1
+    while not vision.advance(pieces_in(vision, front, prompt), 0.1):
+        other = Prompt("o" * calls, MEDIA[3], "?")
+        req = submit(rig, f"between-{calls}", front.output(other))
+        rig.drain()
+        assert_right(front, other, req)
+        calls += 1
+    assert calls == 2 * blocks
+    found = encoded_around_forwards(rig, monkeypatch)
+    req = submit(rig, "spread", front.output(prompt))
+    rig.drain()
+    assert_right(front, prompt, req)
+    assert found == [(0, 0)]
+
+
+def test_a_paused_piece_is_finished_by_its_step_and_dropped_by_a_flush(rig, front, vision):
+    prompt = Prompt("paused", MEDIA[2], "?")
+    pieces = pieces_in(vision, front, prompt)
+    for flush, calls in ((False, 1), (True, 2)):
+        assert rig.scheduler.flush_cache()
+        status.counts.clear()
+        assert not vision.advance(pieces, 0.1)
+        assert not flush or rig.scheduler.flush_cache()
+        req = submit(rig, f"paused-{flush}", front.output(prompt))
+        rig.drain()
+        assert_right(front, prompt, req)
+        assert status.counts["tower.calls"] == calls
+
+
+def test_pieces_that_fit_the_budget_share_one_call(rig, front, vision):
+    pieces = pieces_in(vision, front, Prompt(MEDIA[4], "?"))
+    assert not vision.advance(pieces, 2.5 * vision.work(pieces[0]))
+    assert (vision.missing(pieces), status.counts["tower.calls"]) == (pieces[2:], 1)
 
 
 @pytest.mark.parametrize("kind", ["patches", "embeddings"])
@@ -161,8 +223,9 @@ def test_stocks_items_may_share_a_step_with_ours(rig, front, kind):
 
 
 def test_a_wrong_patchify_kernel_stops_the_launch(started, monkeypatch):
-    right = op.patchify
-    monkeypatch.setattr(op, "patchify", lambda frames, *rest: right(frames.flip(0), *rest))
+    right = _patchify.patchify
+    monkeypatch.setattr(_patchify, "patchify", lambda frames, *rest: right(frames.flip(0), *rest))
+    monkeypatch.setattr(STATE, "_parts", dict(STATE._parts))
     with pytest.raises(LaunchError, match="SGLANG_MM_RESIDENT_MEDIA=0"):
         scheduler.prepare(started.runner)
 
@@ -178,14 +241,12 @@ def test_the_kv_budget_leaves_room_for_the_store(started, monkeypatch):
 
 
 @pytest.mark.gpu
-def test_a_miss_never_waits_for_the_gpu(rig, front):
-    from sglang_mm_resident._srt.media.encoder import pieces_of
-
+def test_a_miss_never_waits_for_the_gpu(rig, front, vision):
     (item,) = front.output(Prompt(MEDIA[2], "?")).mm_items
-    pieces, tower = list(pieces_of(item, 0, 99)), rig.runner.model.get_image_feature
+    pieces = vision.pieces([item], 0, 99)
     torch.cuda.set_sync_debug_mode("error")
     try:
-        (rows,) = scheduler.encoder.embed(tower, pieces, rig.device)
+        (rows,) = vision.gather(pieces)
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert len(rows) == 12 and item.feature.is_cpu

@@ -43,7 +43,7 @@ class Calls(TorchFunctionMode):
     def __torch_function__(self, function, types, args=(), kwargs=None):
         self.names[function.__name__] += 1
         if function.__name__ == "to":
-            self.copies.append((args[0].numel(), (kwargs or {}).get("non_blocking")))
+            self.copies.append((args[0].nbytes // 8, (kwargs or {}).get("non_blocking")))
         return function(*args, **kwargs or {})
 
 

@@ -73,6 +73,8 @@ class TestNewestWithoutOverlap(Modes):
     def test_tensor_parallel(self, server, judge):
         client.check_together(server, judge)
         assert client.pools(server) == server.info()["tp_size"] == 2
+        media = server.counters()["media"]
+        assert media["ahead"]["tokens"] == media["encoded_tokens"] > 0
 
 
 class TestOldest(Modes):

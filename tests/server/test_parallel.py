@@ -29,7 +29,7 @@ class TestPipelineParallel:
         client.check_together(server, judge)
         assert client.pools(server) == server.info()["pp_size"] == 2
         assert len(metrics.check(server)) == 1
-        assert server.counters()["media"]["ahead"]["reason"] == "ranks share the model"
+        assert server.counters()["media"]["ahead"]["reason"].endswith("run different steps")
 
     def test_input_embeds_after_an_image_request(self, server, judge):
         client.check(server, judge, client.ONE_IMAGE)

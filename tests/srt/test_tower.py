@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import pkgutil
 import types
 from collections import defaultdict
 
@@ -13,13 +14,16 @@ from sglang.srt.runtime_context import get_context
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from bench.kernels import tower_models
-from sglang_mm_resident import _switches
+from sglang_mm_resident import _switches, kernels
 from sglang_mm_resident._errors import LaunchError
-from sglang_mm_resident._srt import seams, status
-from sglang_mm_resident._srt.tower import check, encoder, graphs, hooks, rules
-from sglang_mm_resident._srt.tower.families import TOWERS
-from sglang_mm_resident._state import grid_tables
-from sglang_mm_resident._state.frame_layout import Geometry, Room
+from sglang_mm_resident._srt import compat, seams, status
+from sglang_mm_resident._srt import tower as hooks
+from sglang_mm_resident._srt.fixes import video_frame_attention
+from sglang_mm_resident._srt.state import STATE
+from sglang_mm_resident._srt.tower import rules
+from sglang_mm_resident._vision.tower import graphs, tables
+from sglang_mm_resident._vision.tower.layout import Room, Tiling
+from sglang_mm_resident._vision.tower.tower import Towers
 from sglang_mm_resident.kernels import _backend
 
 GPU = torch.cuda.is_available()
@@ -36,7 +40,9 @@ BATCHES = [
     [[1, 36, 30]],  # too many rows
     [[2, 14, 16], [2, 20, 20], [1, 4, 2]],  # each frame would fit, but not all
 ]
-families = pytest.mark.parametrize("family", tower_models.FAMILIES)
+families = pytest.mark.parametrize(
+    "family", [name for name in tower_models.FAMILIES if compat.IS_1 or "qwen" in name]
+)
 
 
 class Rerun:
@@ -51,11 +57,11 @@ def worker(monkeypatch):
     monkeypatch.delenv(_switches.TOWER.variable, raising=False)
     monkeypatch.setattr(status, "counts", defaultdict(int))
     monkeypatch.setattr(status, "facts", {})
-    monkeypatch.setattr(hooks, "_prepared", {})
+    monkeypatch.setattr(STATE, "_parts", {})
     monkeypatch.setattr(HookRegistry, "_hooks", defaultdict(list))
     monkeypatch.setattr(HookRegistry, "_patched", set())
-    for kind in TOWERS:
-        monkeypatch.setattr(kind, "forward", inspect.unwrap(kind.forward))
+    for seam in hooks.seams():
+        monkeypatch.setattr(seam.target, inspect.unwrap(pkgutil.resolve_name(seam.target)))
     monkeypatch.setattr(graphs, "SIZES", (32, 64, 96))
     if not GPU:
         monkeypatch.setattr(_backend, "INTERPRETING", False)  # the twins are far quicker
@@ -70,7 +76,7 @@ class Doubling(torch.nn.Module):
         super().__init__()
         self.base_layer = layer
         self.weight, self.bias = layer.weight, layer.bias
-        for parameter in (self.weight, self.bias):
+        for parameter in layer.parameters():
             parameter.data /= 2
 
     def forward(self, x):
@@ -83,7 +89,7 @@ def build(family, dtype=DTYPE):
 
 
 def serve(tower):
-    seams.install(hooks.seams())
+    seams.install([*hooks.seams(), *video_frame_attention.seams()])
     stage = types.SimpleNamespace(is_first_rank=True)
     hooks.prepare(types.SimpleNamespace(model=tower, is_draft_worker=False, pp_group=stage))
 
@@ -120,11 +126,11 @@ def test_the_kernels_give_the_same(family, monkeypatch):
 
 @families
 def test_layers_that_we_may_not_look_into_give_the_same(family):
-    """As under LoRA: each of a block's layers does more than its weight and bias say."""
+    """As under LoRA: each layer does more than its weight and bias say."""
     source, tower = build(family)
-    for name, layer in list(tower.blocks.named_modules()):
+    for name, layer in list(tower.named_modules()):
         if isinstance(layer, LinearBase):
-            tower.blocks.set_submodule(name, Doubling(layer))
+            tower.set_submodule(name, Doubling(layer))
     serve(tower)
     assert error(source, tower, BATCHES[1]) < ERROR
     assert report()["calls"] == 1
@@ -161,10 +167,10 @@ def test_new_weights_take_effect_with_no_flush(family, in_place):
     for weight in source.parameters():
         weight.data = weight.data.flip(0)
     fresh = tower_models.stock(family, source, DTYPE)
-    captured = hooks._prepared[tower].graphs._graphs
+    captured = STATE.get(Towers)[tower].graphs._graphs
     tower.load_state_dict(fresh.state_dict(), assign=not in_place)
     assert error(source, tower, BATCHES[1]) < ERROR
-    assert (hooks._prepared[tower].graphs._graphs is captured) == in_place
+    assert (STATE.get(Towers)[tower].graphs._graphs is captured) == in_place
 
 
 class NoReads(TorchDispatchMode):
@@ -191,9 +197,11 @@ def no_waiting():
 @families
 def test_nothing_waits_for_the_device_even_on_a_new_grid(family, monkeypatch):
     source, tower = build(family)
-    serve(tower)
     if not GPU:  # its attention reads the bounds, unlike a GPU's
-        monkeypatch.setattr(encoder, "_attend_within_frames", lambda _, qkv, __: qkv[:, 2])
+        monkeypatch.setattr(
+            hooks, "LAYERS", hooks.LAYERS._replace(attend=lambda *given: given[1][:, 2])
+        )
+    serve(tower)
     for grid in map(torch.tensor, BATCHES):
         patches = tower_models.patches_for(source, grid)
         with no_waiting():
@@ -214,8 +222,8 @@ def test_a_grid_that_does_not_fit_is_refused(grids, rows, fault):
 
 
 def test_tables_are_reused_within_their_bound(monkeypatch):
-    monkeypatch.setattr(grid_tables, "CACHE_BYTES", 4000)
-    cache = grid_tables.TableCache(Geometry(2, 4), DEVICE)
+    monkeypatch.setattr(tables, "CACHE_BYTES", 4000)
+    cache = tables.TableCache(Tiling(2, 4), DEVICE)
     favourite, other = cache.get(((4, 4),)), cache.get(((2, 2),))
     for width in (*range(4, 40, 2), 400):
         cache.get(((2, width),))
@@ -225,9 +233,9 @@ def test_tables_are_reused_within_their_bound(monkeypatch):
 
 
 def test_attention_covers_the_padding_too():
-    tables = grid_tables.build(Geometry(2, 4), ((2, 10),), Room(128, 3, 5), DEVICE)
-    assert tables.frame_bounds.tolist() == [0, 20, 128, 128]
-    assert tables.window_bounds.tolist() == [0, 16, 20, 84, 128, 128]
+    built = tables.build(Tiling(2, 4), ((2, 10),), Room(128, 3, 5), DEVICE)
+    assert built.frame_bounds.tolist() == [0, 20, 128, 128]
+    assert built.window_bounds.tolist() == [0, 16, 20, 84, 128, 128]
 
 
 def test_switched_off_stock_runs_and_still_keeps_frames_apart(monkeypatch):
@@ -268,9 +276,18 @@ def test_what_we_cannot_run_is_left_to_stock_with_a_reason(change, reason):
     ],
 )
 def test_a_wrong_kernel_stops_the_launch(name, wrong, monkeypatch):
-    monkeypatch.setattr(check, name, wrong(getattr(check, name)))
+    module = getattr(kernels, f"_{name}")
+    monkeypatch.setattr(module, name, wrong(getattr(module, name)))
     with pytest.raises(LaunchError, match=r"disagrees.*SGLANG_MM_RESIDENT_TOWER=0"):
         serve(build("qwen3-vl" if name == "add_blend" else "qwen2.5-vl")[1])
+
+
+def test_a_subclass_with_other_layers_is_left_to_stock():
+    _, tower = build("glm-ocr" if compat.IS_1 else "qwen2-vl")
+    own = {} if compat.IS_1 else {"forward": lambda *_: None}
+    tower.__class__ = type("Later", (type(tower),), own)
+    serve(tower)
+    assert report()["reason"].startswith("Later has")
 
 
 def test_a_graph_that_replays_nothing_stops_the_launch(monkeypatch):

@@ -2,7 +2,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sglang_mm_resident._state.embeddings import EmbeddingStore
+from sglang_mm_resident._vision.store import EmbeddingStore
 
 
 def entry(size):

@@ -1,1 +1,18 @@
 """Faults of stock SGLang that we correct, one file for each."""
+
+from typing import Any
+
+from sglang_mm_resident._srt.seams import Seam
+
+
+# Imported only in a scheduler process, as they pull in much of SGLang.
+def seams() -> list[Seam]:
+    from sglang_mm_resident._srt.fixes import draft_media, embedding_flush, video_frame_attention
+
+    return [*draft_media.seams(), *embedding_flush.seams(), *video_frame_attention.seams()]
+
+
+def prepare(runner: Any) -> None:
+    from sglang_mm_resident._srt.fixes import draft_media
+
+    draft_media.prepare(runner)

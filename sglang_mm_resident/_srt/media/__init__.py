@@ -1,6 +1,6 @@
 """Resident media: each image or clip is identified, decoded, uploaded and encoded once.
 
-The front process (`processor`) sends uint8 pixels and a key. The scheduler (`encoder`) looks the
+The front process (`processor`) sends uint8 pixels and a key. The scheduler (`steps`) looks the
 key up in its store, and touches the pixels only if it misses. It never replies, so eviction and
 retraction need no messages.
 """
@@ -30,14 +30,12 @@ def front_seams() -> list[Seam]:
 
 
 def seams() -> list[Seam]:
-    from sglang_mm_resident._srt.media import ahead, draft, scheduler
+    from sglang_mm_resident._srt.media import scheduler
 
-    return [*scheduler.seams(), *draft.seams(), *ahead.seams()] if MEDIA.on else []
+    return scheduler.seams() if MEDIA.on else []
 
 
 def prepare(runner: Any) -> None:
-    from sglang_mm_resident._srt.media import ahead, draft, scheduler
+    from sglang_mm_resident._srt.media import scheduler
 
     scheduler.prepare(runner)
-    draft.prepare(runner)
-    ahead.prepare(runner)

@@ -9,7 +9,7 @@ import torch
 from sglang_mm_resident._srt import selfcheck
 from sglang_mm_resident._vision import options
 from sglang_mm_resident._vision.recipe import Recipe, resize
-from sglang_mm_resident.kernels._patchify import twin
+from sglang_mm_resident.kernels._patchify import patchify_twin
 
 logger = logging.getLogger(__name__)
 
@@ -45,6 +45,6 @@ def _checked(modality: str, processor: Any, settings: dict[str, Any] | None) -> 
         size = own.frame_size(_SIZE, count, own.defaults)
         right = processor([frames], do_sample_frames=False, **layout)["pixel_values_videos"]
     ours = torch.empty(size[0] * size[1] // spec.patch**2, spec.width)
-    twin.patchify(torch.from_numpy(resize(frames, size)), ours, spec)
+    patchify_twin(torch.from_numpy(resize(frames, size)), ours, spec)
     selfcheck.require_close("pixel_values", ours, right)
     return recipe

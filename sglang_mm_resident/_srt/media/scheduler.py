@@ -1,29 +1,114 @@
-"""Hooks the encoder into a scheduler: its budget, its prefill steps and its flushes."""
+"""Gives a scheduler its vision runner, and the store its memory."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
-from sglang.srt.managers import mm_schedule
-from sglang.srt.runtime_context import get_exec, process_model_config
+from sglang.srt.runtime_context import get_exec, get_parallel, get_schedule, process_model_config
 
-from sglang_mm_resident._srt import selfcheck, status
-from sglang_mm_resident._srt.media import rules
-from sglang_mm_resident._srt.media.encoder import Encoder, pieces_of
-from sglang_mm_resident._srt.media.item import is_ours
+from sglang_mm_resident._srt import compat, flags, selfcheck, status
+from sglang_mm_resident._srt.media import item, rules, steps
 from sglang_mm_resident._srt.seams import Seam
-from sglang_mm_resident._state.staging import upload
+from sglang_mm_resident._srt.state import STATE
 from sglang_mm_resident._switches import MEDIA, STORE_MB
-from sglang_mm_resident.kernels._patchify import op, twin
-from sglang_mm_resident.kernels._patchify.spec import Spec
+from sglang_mm_resident._vision.runner import DraftVisionRunner, RunnerCounters, VisionRunner
+from sglang_mm_resident._vision.store import EmbeddingStore
+from sglang_mm_resident._vision.tower.layout import Frames
+from sglang_mm_resident._vision.tower.tower import Towers
+from sglang_mm_resident.kernels import _patchify
+from sglang_mm_resident.kernels._patchify import PatchSpec
 
 _DEVICE_SHARE = 64
 _STORE_MB_WITHOUT_GPU = 256
+# These give a layer its adapter or its stream only within a step.
+_NEED_A_STEP = ("enable_lora", "lora_paths", "enable_pdmux")
+_COUNTERS = RunnerCounters(
+    status.Counter("media.uploaded_bytes", "Pixel bytes handed to the device").add,
+    status.Counter("media.encoded_tokens", "Tokens out of the vision tower").add,
+    status.Counter("media.store_hits", "Images and frames whose embedding was in the store").add,
+    status.Counter("media.store_evictions", "Embeddings evicted from the store").add,
+    status.Level("media.store_bytes", "Bytes of embeddings in the store").set,
+)
 
-encoder: Encoder | None = None
+
+def seams() -> list[Seam]:
+    reservation = "sglang.srt.mem_cache.kv_cache_configurator.mm_runtime_reservation_gb"
+    return [Seam(reservation, _reserve), *steps.seams()]
 
 
-def store_bytes() -> int:
+def prepare(runner: Any) -> None:
+    """Call it after the tower's."""
+    config = runner.model_config
+    if runner.is_draft_worker:
+        if (target := STATE.get(VisionRunner)) and runner.spec_algorithm.is_standalone():
+            _start(DraftVisionRunner, runner, target.store)
+    elif status.decide("media", rules.why_not_model(config), log=config.is_multimodal):
+        for count in _COUNTERS:
+            count(0)
+        vision = _start(VisionRunner, runner, EmbeddingStore(_store_bytes()))
+        _check_patchify(config.hf_config.vision_config, vision)
+        if status.decide("media.ahead", _why_not_ahead(runner.server_args), log=False):
+            vision.runs_ahead = True
+            steps.AHEAD.add(0)
+
+
+def _start(kind: type[VisionRunner], runner: Any, store: EmbeddingStore) -> VisionRunner:
+    model, towers = runner.model, STATE.get(Towers) or Towers()
+    vision = kind(
+        model=model,
+        store=store,
+        dtype=runner.dtype,
+        device=torch.device(runner.device),
+        counters=_COUNTERS,
+        pieces=item.pieces_of,
+        tower=next(filter(None, map(towers.get, model.modules())), None),
+        stock_tower=partial(_stock_tower, model),
+        step_stream=partial(_step_stream, runner),
+    )
+    return STATE.put(vision)
+
+
+def _why_not_ahead(server_args: Any) -> str | None:
+    ranks = get_parallel()
+    if ranks.pp_size > 1 or ranks.attn_tp_size != ranks.tp_size:
+        return "ranks that share the model run different steps"
+    return flags.first_set(server_args, _NEED_A_STEP)
+
+
+def _step_stream(runner: Any) -> AbstractContextManager[Any]:
+    if get_schedule().disable_overlap_schedule:
+        return nullcontext()
+    streams = torch.get_device_module(runner.device)
+    runner.forward_stream.wait_stream(streams.current_stream())  # for a weight update
+    return streams.stream(runner.forward_stream)
+
+
+@torch.no_grad()
+def _stock_tower(model: Any, patches: torch.Tensor, frames: Frames, spec: PatchSpec) -> Any:
+    """A step of a clip is an image to every tower. Raster patches are each a small image too."""
+    batch = compat.MultimodalDataItem(
+        modality=compat.Modality.IMAGE,
+        feature=patches.view(len(patches), -1, spec.patch, spec.patch) if spec.raster else patches,
+        model_specific_data={"image_grid_thw": torch.tensor([(1, *frame) for frame in frames])},
+    )
+    return model.get_image_feature([batch])
+
+
+def _check_patchify(config: Any, vision: VisionRunner) -> None:
+    """A still and a clip's step share one binary. PaddleOCR-VL's patches have no time axis."""
+    still = config.model_type.startswith("paddleocr")
+    sizes = config.patch_size, config.spatial_merge_size, 1 if still else config.temporal_patch_size
+    scales = (122.75, 116.5, 104.125), (68.5, 66.625, 70.25)
+    spec = PatchSpec(*sizes, *scales, raster=still and not vision.tower)
+    selfcheck.check_samples(
+        lambda draw: (_patchify.sample(draw, spec, count) for count in {1, spec.temporal}),
+        *(MEDIA, vision.dtype, vision.device),
+    )
+
+
+def _store_bytes() -> int:
     if (megabytes := STORE_MB.value) is not None:
         return megabytes << 20
     if get_exec().deterministic.rl_on_policy_target is not None:
@@ -34,95 +119,6 @@ def store_bytes() -> int:
     return 1 << (torch.cuda.mem_get_info()[1] // _DEVICE_SHARE).bit_length() - 1
 
 
-def prepare(runner: Any) -> None:
-    global encoder
-    config = runner.model_config
-    if runner.is_draft_worker:
-        return
-    if status.decide("media", rules.why_not_model(config), log=config.is_multimodal):
-        _check_kernel(config.hf_config.vision_config, runner.dtype, torch.device(runner.device))
-        encoder = Encoder(store_bytes(), runner.dtype)
-
-
-def _check_kernel(vision: Any, dtype: torch.dtype, device: torch.device) -> None:
-    """Also compiles it. A still and a clip's step share one binary."""
-    sizes = vision.patch_size, vision.spatial_merge_size, vision.temporal_patch_size
-    spec = Spec(*sizes, (122.75, 116.5, 104.125), (68.5, 66.625, 70.25))
-    side = spec.patch * spec.merge
-    for count in (1, spec.temporal):
-        shape = (count, 2 * side, 3 * side, 3)
-        frames = torch.randint(256, shape, generator=selfcheck.generator(), dtype=torch.uint8)
-        right = torch.empty((6 * spec.merge**2, spec.width), dtype=dtype)
-        twin.patchify(frames, right, spec)
-        with selfcheck.checking("patchify", MEDIA, spec):
-            got = torch.empty_like(right, device=device)
-            op.patchify(upload([frames], device)[0], got, spec)
-            selfcheck.require_close("pixel_values", got, right)
-
-
 def _reserve(original: Callable[..., float], **options: Any) -> float:
     ours = not rules.why_not_model(process_model_config())
-    return original(**options) + ours * store_bytes() / 2**30
-
-
-def _embed(
-    original: Callable[..., Any],
-    tower: Callable[..., torch.Tensor],
-    items: list[Any],
-    ends: list[int],
-    prefixes: list[int],
-    lengths: list[int],
-    offsets: Any,
-    input_ids: torch.Tensor,
-) -> tuple[torch.Tensor | None, torch.Tensor]:
-    if not any(map(is_ours, items)):
-        return original(tower, items, ends, prefixes, lengths, offsets, input_ids)
-    assert encoder is not None, "the front process and this scheduler disagree about media"
-    # In the prompt's order: our pieces, and the rows of whatever else shares the step.
-    parts: list[Any] = []
-    for first, last, done, length in zip(ends, ends[1:], prefixes, lengths, strict=False):
-        for item in items[first:last]:
-            if is_ours(item):
-                parts += pieces_of(item, done, done + length)
-                continue
-            alone = [item], [0, 1], [done], [length], [item.offsets]
-            rows = mm_schedule._get_precomputed_embedding(*alone)
-            rows = original(tower, *alone, input_ids)[0] if rows is None else rows
-            if rows is not None:
-                parts.append(rows.to(input_ids.device, non_blocking=True))
-    if pieces := [part for part in parts if not torch.is_tensor(part)]:
-        embedded = iter(encoder.embed(tower, pieces, input_ids.device))
-        parts = [part if torch.is_tensor(part) else next(embedded) for part in parts]
-    if not parts:
-        return None, input_ids
-    return parts[0] if len(parts) == 1 else torch.cat(parts), input_ids
-
-
-def _precomputed(original: Callable[..., Any], items: list[Any], *args: Any) -> Any:
-    """Stock raises if only some requests bring embeddings. `_embed` takes them one by one."""
-    return None if any(map(is_ours, items)) else original(items, *args)
-
-
-def _clear_before(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """Even if the flush is then refused or was not asked for: the weights may have changed."""
-    if encoder is not None:
-        encoder.clear()
-    if mm_schedule.embedding_cache is not None:
-        mm_schedule.embedding_cache.clear()
-    return original(*args, **kwargs)
-
-
-def seams() -> list[Seam]:
-    managers = "sglang.srt.managers"
-    updater = f"{managers}.scheduler_components.weight_updater.SchedulerWeightUpdaterManager"
-    return [
-        Seam(
-            f"{managers}.mm_schedule._get_chunked_prefill_embedding",
-            _embed,
-            uses=("data_embedding_func", "embedding_items", "items_size", "items_offset_list"),
-        ),
-        Seam(f"{managers}.mm_schedule._get_precomputed_embedding", _precomputed, uses=("items",)),
-        Seam(f"{managers}.scheduler.Scheduler.flush_cache", _clear_before),
-        Seam(f"{updater}.flush_cache_after_weight_update", _clear_before),
-        Seam("sglang.srt.mem_cache.kv_cache_configurator.mm_runtime_reservation_gb", _reserve),
-    ]
+    return original(**options) + ours * _store_bytes() / 2**30

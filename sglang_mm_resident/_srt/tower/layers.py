@@ -1,13 +1,20 @@
-"""What we may assume of one of SGLang's linear layers."""
+"""What our tower needs to know of SGLang's layers."""
 
 from typing import Any
 
+import torch
+from sglang.srt.layers.activation import QuickGELU, SiluAndMul
+from sglang.srt.layers.attention.vision import VisionAttentionMetadata
 from sglang.srt.layers.linear import LinearBase
 from sglang.srt.layers.quantization.unquant import UnquantizedLinearMethod
+from transformers.activations import GELUTanh
+
+from sglang_mm_resident._vision.tower.parts import Layers
+from sglang_mm_resident.kernels._window_attention import attend_within
 
 
-def is_plain(layer: Any) -> bool:
-    """Not quantised, repacked or wrapped for LoRA, so its weight and bias say all that it does."""
+def _is_plain(layer: Any) -> bool:
+    """Not quantised, repacked or wrapped for LoRA."""
     return (
         isinstance(layer, LinearBase)
         and type(layer.quant_method) is UnquantizedLinearMethod
@@ -15,6 +22,22 @@ def is_plain(layer: Any) -> bool:
     )
 
 
-def is_whole(layer: Any) -> bool:
-    """Of a plain layer: this rank holds all of it."""
-    return layer.weight.numel() >= layer.input_size * layer.output_size
+def _activation_name(module: Any) -> str | None:
+    if isinstance(module, torch.nn.GELU) and module.approximate == "tanh":
+        return "gelu_tanh"
+    return {SiluAndMul: "swiglu", QuickGELU: "quick_gelu", GELUTanh: "gelu_tanh"}.get(type(module))
+
+
+def _attend(attention: Any, qkv: torch.Tensor, bounds: torch.Tensor, longest: int) -> torch.Tensor:
+    if attention.qkv_backend_name == "sdpa":
+        return attend_within(qkv, bounds)  # SGLang's may mask every pair of a batch's patches
+    q, k, v = (x if attention.pass_strided_qkv else x.contiguous() for x in qkv.unbind(1))
+    # Only Triton's backend reads the lengths, which would cost the others a launch.
+    lengths = bounds.diff() if attention.qkv_backend_name == "triton_attn" else None
+    frames = VisionAttentionMetadata(bounds, lengths, longest)
+    return attention.qkv_backend.forward(
+        q=q, k=k, v=v, bsz=1, seq_len=len(q), cu_seqlens=bounds, forward_metadata=frames
+    )
+
+
+LAYERS = Layers(_is_plain, _activation_name, _attend)

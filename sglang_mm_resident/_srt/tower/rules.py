@@ -9,10 +9,10 @@ from sglang.srt.layers.linear import LinearBase
 from sglang.srt.model_executor.cuda_graph_config import cuda_graph_fully_disabled
 from sglang.srt.runtime_context import get_disagg, get_exec
 
-from sglang_mm_resident._srt.tower.families import TOWERS, family_of
-from sglang_mm_resident._srt.tower.layers import is_plain, is_whole
+from sglang_mm_resident._srt.tower.layers import LAYERS
 from sglang_mm_resident._switches import TOWER
-from sglang_mm_resident.kernels._window_attention.op import LONGEST_WINDOW
+from sglang_mm_resident._vision.tower.parts import Kind, Parts
+from sglang_mm_resident.kernels._window_attention import LONGEST_WINDOW
 
 # These take the frames' bounds and nothing else that the tower must prepare.
 _BACKENDS = ("fa3", "fa4", "triton_attn", "sdpa")
@@ -31,38 +31,42 @@ def why_not_on_this_server() -> str | None:
     return None
 
 
-def why_not(tower: Any) -> str | None:
-    block = tower.blocks[0]
-    if all(type(tower).forward is not known.forward for known in TOWERS):
-        return f"{type(tower).__name__} has a forward pass of its own"
-    if tower.device.type not in ("cuda", "cpu"):
-        return f"the tower is on {tower.device.type}"
-    if block.attn.qkv_backend_name not in _BACKENDS:
-        return f"the {block.attn.qkv_backend_name} attention backend is not one of {_BACKENDS}"
+def why_not(kind: Kind, owner: Any) -> str | None:
+    classes = type(owner).__mro__
+    below = classes[: [each.__name__ for each in classes].index(kind.owner)]
+    if any(kind.method in vars(each) or not kind.with_subclasses for each in below):
+        return f"{type(owner).__name__} has a forward pass or layers of its own"
+    parts = kind.parts(owner)
+    block, device = parts.blocks[0], parts.convolution.weight.device
+    if device.type not in ("cuda", "cpu"):
+        return f"the tower is on {device.type}"
+    if block.attention.qkv_backend_name not in _BACKENDS:
+        return f"the {block.attention.qkv_backend_name} attention backend is not one of {_BACKENDS}"
     if type(block.norm1) not in (torch.nn.LayerNorm, RMSNorm):
         return f"its norm is a {type(block.norm1).__qualname__} that we do not know"
-    if block.attn.head_size % 4:
-        return f"a head of {block.attn.head_size} does not split between two axes"
-    if family_of(tower).geometry.window_rows > LONGEST_WINDOW:
+    if block.attention.head_size % 4:
+        return f"a head of {block.attention.head_size} does not split between two axes"
+    if parts.tiling.window_rows > LONGEST_WINDOW:
         return f"its windows have more than {LONGEST_WINDOW} patches"
     return None
 
 
-def why_no_graphs(tower: Any) -> str | None:
-    attention = tower.blocks[0].attn
-    if tower.device.type != "cuda":
+def why_no_graphs(parts: Parts) -> str | None:
+    attention, device = parts.blocks[0].attention, parts.convolution.weight.device
+    if device.type != "cuda":
         return "there is no GPU"
     if cuda_graph_fully_disabled():
         return "the server's CUDA graphs are disabled"
     if get_disagg().disaggregation_mode == "decode" or get_disagg().language_only:
         return "another server encodes the images"
-    if torch.cuda.mem_get_info(tower.device)[0] < _FREE_BYTES_FOR_GRAPHS:
+    if torch.cuda.mem_get_info(device)[0] < _FREE_BYTES_FOR_GRAPHS:
         return f"less than {_FREE_BYTES_FOR_GRAPHS >> 30} GiB is free beside the KV cache"
     if attention.qkv_backend_name != "fa3":
         return "they need the fa3 attention backend"
-    layers = [module for module in tower.modules() if isinstance(module, LinearBase)]
-    if not all(map(is_plain, layers)) or any(hasattr(m, "base_layer") for m in tower.modules()):
+    modules = [module for root in parts.modules for module in root.modules()]
+    layers = [module for module in modules if isinstance(module, LinearBase)]
+    if not all(map(LAYERS.is_plain, layers)) or any(hasattr(m, "base_layer") for m in modules):
         return "the tower is quantised or has LoRA layers"
-    if not all(map(is_whole, layers)):
-        return "ranks share the tower"
+    if not all(map(LAYERS.is_whole, layers)):
+        return "ranks share the tower, and our graphs do not capture their collectives"
     return None

@@ -1,0 +1,1 @@
+"""A vision tower as we run it: the layers and weights of SGLang, joined by our kernels."""

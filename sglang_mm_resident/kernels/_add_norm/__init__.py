@@ -1,1 +1,0 @@
-"""A residual add and the LayerNorm or RMSNorm that follows it."""

@@ -1,1 +1,0 @@
-"""The vision towers' rotary embedding, in place on a packed qkv."""

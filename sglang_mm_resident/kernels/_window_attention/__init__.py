@@ -1,1 +1,0 @@
-"""The rotary embedding and attention within short windows, from a packed qkv."""
