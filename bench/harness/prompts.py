@@ -11,6 +11,10 @@ from PIL import Image as pil
 _PLACEHOLDERS = [f"<|vision_start|><|{kind}_pad|><|vision_end|>" for kind in ("image", "video")]
 
 
+def data_url(kind: str, data: bytes) -> str:
+    return f"data:{kind};base64,{base64.b64encode(data).decode()}"
+
+
 @dataclass(frozen=True)
 class Image:
     """Seeded noise. Qwen2.5-VL makes one token of each 28 x 28 pixels."""
@@ -26,7 +30,7 @@ class Image:
     def url(self) -> str:
         png = io.BytesIO()
         self.pixels().save(png, "PNG")
-        return "data:image/png;base64," + base64.b64encode(png.getvalue()).decode()
+        return data_url("image/png", png.getvalue())
 
 
 @dataclass(frozen=True)
@@ -46,7 +50,7 @@ class Video:
         gif = io.BytesIO()
         first, *rest = self.pixels()
         first.save(gif, "GIF", save_all=True, append_images=rest, duration=1000 // self.fps)
-        return "data:video/gif;base64," + base64.b64encode(gif.getvalue()).decode()
+        return data_url("video/gif", gif.getvalue())
 
 
 class Prompt:

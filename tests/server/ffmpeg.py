@@ -1,21 +1,10 @@
-"""SGLang decodes video with torchcodec, which looks for FFmpeg's libraries by their usual names."""
+"""Clips for stock SGLang and for us."""
 
 import base64
 import io
-import os
-import re
-from importlib.metadata import files
 
+from bench.harness.ffmpeg import library_env as library_env
 from bench.harness.prompts import Image, Video
-
-
-def library_env(directory):
-    """Link PyAV's copies under those names, so that the tests need no system package."""
-    for path in files("av"):
-        if found := re.fullmatch(r"(lib(?:av|sw)\w+)-\w+(\.so\.\d+)[.\d]*", path.name):
-            (directory / "".join(found.groups())).symlink_to(libraries := path.locate())
-    search = [str(directory), str(libraries.parent), os.environ.get("LD_LIBRARY_PATH")]
-    return {"LD_LIBRARY_PATH": os.pathsep.join(filter(None, search))}
 
 
 class Clip(Video):
