@@ -31,6 +31,8 @@ _FRAMES_HELD = 18
 _RGB_BYTES = 16
 # A clip may grow to this many pixels, or to four times those of its first frame.
 _GROWTH = 4096 * 2304
+# Pixels that may be decoded to reach the frames that are wanted: an hour of 4K at 30 a second.
+_MAX_DECODED = 10**12
 # A clip must show a frame within this many packets of its first key frame.
 _START = 1000
 
@@ -73,7 +75,8 @@ def _read_header(data: bytes) -> Clip:
         timeline = scan.timeline(first.pts, first.interlaced_frame, order != sorted(order))
     frame_bytes = sum(plane.buffer_size for plane in first.planes)
     each = _FRAMES_HELD * frame_bytes + _RGB_BYTES * view.size[0] * view.size[1]
-    each += timeline.run_bytes
+    if len(timeline.keys) > 1:
+        each += timeline.run_bytes
     decoders = max(min(_DECODERS_BYTES // each, _THREADS, len(timeline.keys)), 1)
     peak = decoders * each + 2 * _THREADS * frame_bytes
     return Clip(view.size, timeline.times, timeline.duration, peak, data, timeline, view, decoders)
@@ -99,6 +102,9 @@ class _Run:
     wanted: list[int]
 
 
+_Job = tuple[_Run, Iterable[Numbered]]
+
+
 class _Decoding:
     def __init__(
         self, clip: Clip, indices: Sequence[int], resize: Resize, stop: threading.Event
@@ -111,7 +117,7 @@ class _Decoding:
         for place, index in enumerate(indices):
             self._missing.setdefault(int(index), []).append(place)
         shown = self._timeline.shown
-        self._frame_of = np.full(shown.max() + 1, -1)
+        self._frame_of = np.full(shown.max() + 2, -1)
         self._frame_of[shown] = np.arange(len(shown))
         self._result: Any = None
         self._reading, self._writing = threading.Lock(), threading.Lock()
@@ -137,9 +143,11 @@ class _Decoding:
             key = np.searchsorted(timeline.key_frames, index, "right") - 1
             first, last = timeline.keys[max(key - back, 0)], timeline.shown[index]
             if timeline.counted:
-                last = len(self._frame_of)
+                last = len(self._frame_of) - 1
             elif back:  # so that each frame that is shown before it comes too
                 last = timeline.shown[: index + 1].max()
+            elif timeline.interlaced:  # its second field may have a packet of its own
+                last += 1
             if not runs or first > runs[-1].last:
                 runs.append(_Run(first, last, []))
             runs[-1].last = max(runs[-1].last, last)
@@ -148,27 +156,35 @@ class _Decoding:
 
     def _decode(self, runs: list[_Run], careful: bool) -> None:
         """One reading of the file feeds all the decoders."""
+        height, width = self._clip._view.stored
+        count = sum(int(run.last - run.first) + 1 for run in runs)
+        if count * height * width > _MAX_DECODED:
+            work = f"{count:,} frames of {width} x {height}"
+            raise Refusal(
+                "limit", f"it needs {work} decoded; the limit is {_MAX_DECODED:,} pixels."
+            )
         decoders = min(self._clip._decoders, len(runs))
         # A decoder with several threads drops good frames along with a damaged one.
         threads = 1 if careful else _THREADS // decoders
         with video_stream(self._clip._data) as stream, ThreadPoolExecutor(decoders) as pool:
-            queue = self._read(stream, runs)
+            queue = self._read(stream, runs, ahead=decoders > 1)
             for work in [pool.submit(self._work, queue, threads, careful) for _ in range(decoders)]:
                 work.result()
 
-    def _read(self, stream: Any, runs: list[_Run]) -> Iterator[tuple[_Run, list[Numbered]]]:
+    def _read(self, stream: Any, runs: list[_Run], ahead: bool) -> Iterator[_Job]:
+        """Unless a run is read `ahead`, the next must wait until it has been decoded."""
         numbered = self._until_stopped(enumerate(packets(stream)))
-        position = 0
-        for run in runs:
-            yield (
-                run,
-                list(itertools.islice(numbered, run.first - position, run.last + 1 - position)),
-            )
-            position = run.last + 1
 
-    def _work(
-        self, queue: Iterator[tuple[_Run, list[Numbered]]], threads: int, careful: bool
-    ) -> None:
+        def of(run: _Run) -> Iterator[Numbered]:
+            for number, packet in numbered:
+                if number >= run.first:
+                    yield number, packet
+                if number == run.last:
+                    return
+
+        return ((run, list(of(run)) if ahead else of(run)) for run in runs)
+
+    def _work(self, queue: Iterator[_Job], threads: int, careful: bool) -> None:
         try:
             with video_stream(self._clip._data) as stream:
                 codec, converter = stream.codec_context, VideoReformatter()
@@ -185,7 +201,7 @@ class _Decoding:
             raise
 
     def _wanted(
-        self, codec: Any, run: _Run, numbered: list[Numbered], careful: bool
+        self, codec: Any, run: _Run, numbered: Iterable[Numbered], careful: bool
     ) -> Iterator[tuple[int, av.VideoFrame]]:
         """If `careful`, a lost frame is the one before it, which a player leaves on the screen."""
         counted = self._timeline.counted
@@ -210,7 +226,7 @@ class _Decoding:
         if careful and before is not None:
             yield from ((due, before) for due in wanted)
 
-    def _fed(self, codec: Any, numbered: list[Numbered], skip: bool) -> Iterator[Numbered]:
+    def _fed(self, codec: Any, numbered: Iterable[Numbered], skip: bool) -> Iterator[Numbered]:
         height, width = self._clip._view.stored
         most = max(4 * height * width, _GROWTH)
         # Only H.264 says for certain that no other frame refers to this one.

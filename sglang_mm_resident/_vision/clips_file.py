@@ -92,6 +92,7 @@ class Timeline:
     key_frames: np.ndarray  # for each, the first frame that can be decoded from there
     # Whether only decoding tells the order. The nth frame to come out then counts as packet n's.
     counted: bool
+    interlaced: bool
     run_bytes: int  # of the most packets that lie between two starts
 
 
@@ -144,7 +145,7 @@ class Scan:
         if np.isnan(seconds[~hidden]).any():
             seconds = np.arange(len(seconds)) / rates[0]
         keys = self.keys[self.keys >= self.keys[self.keys <= first].max(initial=self.keys[0])]
-        seconds = _joined(seconds, keys, 1 / rates[0])
+        seconds = seconds + _joins(np.where(hidden, np.nan, seconds), keys, 1 / rates[0])
         hidden[: keys[0]] = True
         hidden |= seconds < seconds[first]
         shown = np.flatnonzero(~hidden)
@@ -155,18 +156,20 @@ class Scan:
             keys = keys[:1]
         # Frames that follow a key frame in the file but are shown before it need the one before.
         key_frames = np.searchsorted(seconds[shown], np.fmax.accumulate(seconds[keys]))
+        # After a cut, a hidden key frame has a time that earlier packets also cover.
+        key_frames = np.maximum(key_frames, np.cumsum(np.r_[False, ~hidden])[keys])
         key_frames[0] = 0
         times, duration = _evened(times, self._last_length * tick, rates)
         run_bytes = int(np.add.reduceat(self._sizes, keys).max())
-        return Timeline(shown, times, duration, keys, key_frames, counted, run_bytes)
+        return Timeline(shown, times, duration, keys, key_frames, counted, interlaced, run_bytes)
 
 
-def _joined(seconds: np.ndarray, keys: np.ndarray, step: float) -> np.ndarray:
-    """Where recordings were joined, the clock starts again at a key frame. Let it run on."""
+def _joins(seconds: np.ndarray, keys: np.ndarray, step: float) -> np.ndarray:
+    """Where recordings were joined, the clock starts again. What to add, so that it runs on."""
     before = np.fmax.reduceat(seconds, keys)[:-1]
     jumps = np.zeros(len(seconds))
     jumps[keys[1:]] = np.where(seconds[keys[1:]] <= before, before + step - seconds[keys[1:]], 0)
-    return seconds + jumps.cumsum()
+    return jumps.cumsum()
 
 
 def _evened(times: np.ndarray, last_length: float, rates: list[float]) -> tuple[np.ndarray, float]:

@@ -17,60 +17,46 @@ class View:
 
     stored: Size
     aspect: float  # of one pixel
-    turn: Image.Transpose | None
     transfer: int
+    sideways: bool = False
+    # Each is -1 if the frame is then mirrored along that axis.
+    down: int = 1
+    across: int = 1
 
     @classmethod
     def of(cls, frame: av.VideoFrame, aspect: float) -> "View":
-        matrix = frame.side_data.get("DISPLAYMATRIX")
-        turn = _turn(bytes(matrix)) if matrix else None
-        return cls((frame.height, frame.width), aspect, turn, frame.color_trc)
+        unturned = (frame.height, frame.width), aspect, frame.color_trc
+        if (matrix := frame.side_data.get("DISPLAYMATRIX")) is None:
+            return cls(*unturned)
+        # It takes (x, y) to (ax + cy, bx + dy). We take the nearest quarter turn.
+        a, b, _, c, d = struct.unpack_from("5i", bytes(matrix))
+        sideways = abs(b) > abs(a)
+        down, across = (-1 if entry < 0 else 1 for entry in ((b, c) if sideways else (d, a)))
+        return cls(*unturned, sideways, down, across)
 
     @property
     def size(self) -> Size:
         height, width = self._square(self.stored)
-        return (width, height) if self.turn in _SIDEWAYS.values() else (height, width)
+        return (width, height) if self.sideways else (height, width)
 
     def show(self, frame: av.VideoFrame, converter: VideoReformatter) -> np.ndarray:
         """(height, width, 3) uint8."""
-        stored = frame.height, frame.width
-        height, width = self._square(stored)
+        height, width = self._square((frame.height, frame.width))
         clear = frame.format.has_palette or any(part.is_alpha for part in frame.format.components)
-        plain = not clear and stored == self.stored and self.turn is None
-        layout = "rgb24" if plain else "rgba"
+        layout = "rgba" if clear else "rgb24"
         rgb = converter.reformat(frame, width, height, layout, interpolation="BICUBIC", threads=1)
-        if plain:
-            return rgb.to_ndarray()
-        mode, plane = "RGBA" if clear else "RGBX", rgb.planes[0]
-        image = Image.frombuffer(mode, (width, height), plane, "raw", mode, plane.line_size, 1)
+        pixels = rgb.to_ndarray()
         if clear:
-            image = on_white(image, image)
-        if self.turn is not None:
-            image = image.transpose(self.turn)
-        if stored != self.stored:
-            image = ImageOps.pad(image, self.size[::-1], color="black")
-        pixels = np.frombuffer(bytearray(image.tobytes("raw", "RGB")), np.uint8)
-        return pixels.reshape(*self.size, 3)
+            image = Image.fromarray(pixels)
+            pixels = np.array(on_white(image, image))
+        if (frame.height, frame.width) != self.stored:
+            fitted = ImageOps.pad(Image.fromarray(pixels), self._square(self.stored)[::-1])
+            pixels = np.array(fitted)
+        if not self.sideways and self.down == self.across == 1:
+            return pixels
+        whole = pixels.view("V3")  # copying whole pixels is several times as fast as bytes
+        whole = whole.swapaxes(0, 1) if self.sideways else whole
+        return whole[:: self.down, :: self.across].copy().view(np.uint8)
 
     def _square(self, size: Size) -> Size:
         return size[0], max(round(size[1] * self.aspect), 1)
-
-
-# By whether the result is mirrored from left to right, and from top to bottom.
-_UPRIGHT = {
-    (True, False): Image.Transpose.FLIP_LEFT_RIGHT,
-    (False, True): Image.Transpose.FLIP_TOP_BOTTOM,
-    (True, True): Image.Transpose.ROTATE_180,
-}
-_SIDEWAYS = {
-    (False, False): Image.Transpose.TRANSPOSE,
-    (True, False): Image.Transpose.ROTATE_270,
-    (False, True): Image.Transpose.ROTATE_90,
-    (True, True): Image.Transpose.TRANSVERSE,
-}
-
-
-def _turn(matrix: bytes) -> Image.Transpose | None:
-    """A display matrix takes (x, y) to (ax + cy, bx + dy). This is the nearest quarter turn."""
-    a, b, _, c, d = struct.unpack_from("5i", matrix)
-    return _SIDEWAYS[c < 0, b < 0] if abs(b) > abs(a) else _UPRIGHT.get((a < 0, d < 0))

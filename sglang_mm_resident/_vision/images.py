@@ -20,15 +20,15 @@ Image.init()
 # The only formats that are opened, since Pillow hands some others to outside programs.
 # With each, the bytes that a pixel takes at the peak of decoding.
 _FORMATS = {
-    "JPEG": 12,
+    "JPEG": 14,
     "PNG": 9,
-    "WEBP": 20,
+    "WEBP": 22,
     "AVIF": 20,
     "HEIF": 20,
     "GIF": 9,
-    "TIFF": 16,
+    "TIFF": 18,
     "BMP": 9,
-    "JPEG2000": 28,
+    "JPEG2000": 36,
     "PPM": 16,
 }
 _TURNS = {
@@ -55,11 +55,16 @@ class Picture:
     def decode(self, resize: Resize) -> np.ndarray:
         """(1, height, width, 3) uint8, at the size that `resize` gives."""
         with refusing():
-            return resize(self._pixels())
+            return self._resized(resize)
 
-    def _pixels(self) -> np.ndarray:
+    def _resized(self, resize: Resize) -> np.ndarray:
+        pixels, profile = self._pixels()
+        pixels = resize(pixels)
+        return np.array(profile.apply(Image.fromarray(pixels[0])))[None] if profile else pixels
+
+    def _pixels(self) -> tuple[np.ndarray, images_colour.Profile]:
         image = _open(self._source)
-        to_rgb = images_colour.converter(image)
+        to_rgb, profile = images_colour.converter(image)
         if self._orientation in _TURNS:
             image = image.transpose(_TURNS[self._orientation])
         image.load()
@@ -71,7 +76,7 @@ class Picture:
         for top in range(0, height, rows):
             band = image.crop((0, top, width, min(top + rows, height)))
             pixels[0, top : top + rows] = to_rgb(band)
-        return pixels
+        return pixels, profile
 
 
 def open_image(data: bytes | Image.Image) -> Picture:

@@ -11,18 +11,24 @@ from PIL import ExifTags, Image, ImageCms
 from sglang_mm_resident._vision.decoding import on_white
 
 Convert = Callable[[Image.Image], Image.Image]
+Profile = ImageCms.ImageCmsTransform | None
 
 # The many profiles that are called sRGB differ from each other by this many levels.
 _SRGB_TOLERANCE = 3
 
 
-def converter(image: Image.Image) -> Convert:
-    """A function for any part of `image`, which must not be loaded yet if it is a file."""
+def converter(image: Image.Image) -> tuple[Convert, Profile]:
+    """A function for any part of `image`, which must not be loaded yet if it is a file.
+
+    A profile costs more than decoding, so a photo's is returned, to apply after the resize.
+    """
     key = _transparent_key(image)
     to_8_bits = _scaler(image, key) if image.mode[0] in "IF" else None
     grey = Image.getmodebase(image.mode) == "L"
     mode = "L" if grey else "CMYK" if image.mode == "CMYK" else "RGB"
     profile = None if image.mode == "LAB" else _profile(image.info.get("icc_profile"), mode)
+    if image.mode == "RGB" and key is None:
+        return (lambda part: part), profile
 
     def convert(part: Image.Image) -> Image.Image:
         if to_8_bits:
@@ -39,7 +45,7 @@ def converter(image: Image.Image) -> Convert:
             part = part.convert("RGB")
         return part if alpha is None else on_white(part, alpha)
 
-    return convert
+    return convert, None
 
 
 def _transparent_key(image: Any) -> Any:
@@ -89,7 +95,7 @@ def _range(image: Image.Image) -> tuple[float, float]:
     return (0, 255) if low == 0 and high <= 255 else (low, high)
 
 
-def _profile(icc: bytes | None, mode: str) -> ImageCms.ImageCmsTransform | None:
+def _profile(icc: bytes | None, mode: str) -> Profile:
     """None where the profile is sRGB's. Viewers also ignore one that is damaged or does not fit."""
     if not icc:
         return None

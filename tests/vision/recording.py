@@ -50,6 +50,8 @@ def record(
         stream.pix_fmt, stream.thread_count = pix_fmt, 1
         if codec == "libx265":
             extra = stream.options.get("x265-params", "")
+            # With B-frames, x265 gives a clip of one or two frames a random time of decoding.
+            extra = "bframes=0" if len(frames) < 3 else extra
             stream.options["x265-params"] = f"log-level=none:pools=none:{extra}"
         elif codec not in QUICK:
             stream.bit_rate = 2_000_000

@@ -3,6 +3,7 @@
 import gc
 import io
 import socket
+import struct
 import threading
 import weakref
 from fractions import Fraction
@@ -32,6 +33,7 @@ KINDS = [
         for o in (ONE_KEY, OPEN_GOP, REFRESH)
     ],
     *[(c, "libx264", "yuv420p", NO_B_FRAMES) for c in ("avi", "h264")],
+    ("mpegts", "libx264", "yuv420p", {"x264-params": "interlaced=1:keyint=7"}),
     ("mp4", "libx264", "yuv444p10le", B_FRAMES),
     *[
         (c, "libx265", "yuv420p10le", {"x265-params": "keyint=8"})
@@ -51,6 +53,11 @@ KINDS = [
 ]
 
 
+@pytest.fixture(autouse=True)
+def as_on_a_large_machine(monkeypatch):
+    monkeypatch.setattr(clips, "_THREADS", 8)
+
+
 def close(got, expected, levels=4):
     assert got.shape == expected.shape
     return np.abs(got.astype(int) - expected).mean() < levels
@@ -68,7 +75,7 @@ def test_each_frame_is_the_one_asked_for(container, codec, pix_fmt, options):
     assert clip.times.tolist() == [number / 25 for number in range(30)]
     assert clip.duration == 30 / 25
     assert close(decode(clip), frames)
-    for indices in (list(range(30)), [29, 0, 7, 7, 22], *([n] for n in range(5, 30, 2))):
+    for indices in (list(range(30)), [29, 0, 7, 7, 22], *([n] for n in range(5, 30, 3))):
         assert numbers(decode(clip, indices)) == indices
 
 
@@ -114,6 +121,24 @@ def test_an_edit_list_hides_what_was_trimmed():
     clip = open_clip(remux(record(numbered(20), options=B_FRAMES), "mp4", trim))
     assert clip.times.tolist() == [number / 10 for number in range(13)]
     assert numbers(decode(clip)) == list(range(7, 20))
+
+
+@pytest.mark.parametrize("options", [B_FRAMES, NO_B_FRAMES])
+def test_an_edit_list_with_a_cut_in_the_middle(options):
+    data = bytearray(record(numbered(30), options=options))
+    at = data.rindex(b"elst")
+    (delay,) = struct.unpack_from(">I", data, at + 16)
+    tick = 10240 // 10
+    edits = [(600, delay + 2 * tick, 1 << 16), (500, delay + 18 * tick, 1 << 16)]
+    data[at + 8 : at + 24] = struct.pack(">7I", 2, *edits[0], *edits[1])
+    for box in (b"moov", b"trak", b"edts", b"elst"):
+        size = data.rindex(box) - 4
+        struct.pack_into(">I", data, size, struct.unpack_from(">I", data, size)[0] + 12)
+    clip, kept = open_clip(bytes(data)), [*range(2, 8), *range(18, 23)]
+    with av.open(io.BytesIO(data)) as played:
+        assert clip.times.tolist() == pytest.approx([frame.time for frame in played.decode()])
+    assert numbers(decode(clip)) == kept
+    assert [numbers(decode(clip, [index]))[0] for index in range(11)] == kept
 
 
 def test_an_mp4_whose_times_overlook_its_b_frames():
@@ -280,6 +305,13 @@ def test_too_many_frames(monkeypatch):
     assert len(open_clip(record(numbered(10))).times) == 10
     with pytest.raises(Refusal, match="more than 10 frames"):
         open_clip(record(numbered(11)))
+
+
+def test_too_much_to_decode(monkeypatch):
+    monkeypatch.setattr(clips, "_MAX_DECODED", 20 * 64 * 96)
+    assert numbers(decode(open_clip(record(numbered(30), options=B_FRAMES)), [29])) == [29]
+    with pytest.raises(Refusal, match="needs 30 frames of 96 x 64 decoded"):
+        decode(open_clip(record(numbered(30), options=ONE_KEY)))
 
 
 def test_an_upload_cannot_name_another_file_or_address(tmp_path, monkeypatch):

@@ -1,12 +1,15 @@
 """Whatever Pillow and PyAV write, in any mode and container, comes back as it went in."""
 
 import io
+import random
 
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
+from sglang_mm_resident._errors import Refusal
 from sglang_mm_resident._vision.clips import open_clip
 from sglang_mm_resident._vision.images import open_image
 from tests.vision.recording import decode, numbered, numbers, record
@@ -115,3 +118,24 @@ def test_clips(data, codec, count, key_every):
         assert np.abs(got - frames[indices].astype(int)).mean() < 5
     else:
         assert np.array_equal(got, frames[indices])
+
+
+@pytest.mark.parametrize("container", ["mp4", "matroska", "mpegts", "avi", "flv"])
+def test_a_damaged_clip_gives_what_it_promised_or_names_a_cause(container):
+    whole, draw = record(numbered(20), container, options={"g": "6"}), random.Random(0)
+    served = 0
+    for _ in range(12):
+        data = bytearray(whole)
+        for _ in range(draw.randint(1, 6)):
+            data[draw.randrange(len(data))] = draw.randrange(256)
+        try:
+            clip = open_clip(bytes(data))
+            frames = decode(clip)
+        except Refusal as refusal:
+            assert "could not be decoded" not in str(refusal)
+            continue
+        assert frames.shape == (len(clip.times), *clip.size, 3)
+        assert clip.times[0] == 0 and (np.diff(clip.times) >= 0).all()
+        assert clip.times[-1] < clip.duration < np.inf
+        served += 1
+    assert served > 6
