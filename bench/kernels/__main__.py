@@ -19,7 +19,7 @@ from sglang_mm_resident.kernels import _backend, _tuning
 from .. import command
 from .report import Report
 
-SUITES = ("mrope", "moe", "tower")
+SUITES = ("mrope", "moe", "tower", "shared")
 JSON_VERSION = 1
 
 

@@ -4,12 +4,22 @@ from typing import Any
 
 from sglang.srt.model_executor.model_runner import ModelRunner
 
-from sglang_mm_resident._srt import fixes, media, mixed, moe, positions, reporting, rotary, tower
+from sglang_mm_resident._srt import (
+    fixes,
+    media,
+    mixed,
+    moe,
+    positions,
+    reporting,
+    rotary,
+    shared,
+    tower,
+)
 from sglang_mm_resident._srt.fixes import compiled_rope_table
 from sglang_mm_resident._srt.seams import Seam, require
 
 # Each has `seams()` and `prepare(runner)`.
-FEATURES = (positions, compiled_rope_table, rotary, mixed, moe, tower, media, fixes)
+FEATURES = (positions, compiled_rope_table, rotary, mixed, moe, tower, media, shared, fixes)
 
 
 class ResidentModelRunner(ModelRunner):

@@ -1,0 +1,142 @@
+"""Puts the shared kernel in place of a backend's own, in the decode steps that share.
+
+The backend still writes k and v and builds the page table. It can be imported only where it
+runs, so its seam is installed once the worker has chosen it.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from sglang.srt.layers.radix_attention import AttentionType, RadixAttention
+from sglang.srt.model_executor.cuda_graph_config import Backend
+from sglang.srt.model_executor.runner_utils.capture_mode import get_capture_attention_variant
+
+from sglang_mm_resident._srt import flags, status
+from sglang_mm_resident._srt.seams import Seam, install, require
+from sglang_mm_resident._srt.shared import check, decode, graphs
+from sglang_mm_resident._srt.shared.decode import Groups, Rule
+from sglang_mm_resident._srt.state import STATE
+from sglang_mm_resident._switches import SHARED
+from sglang_mm_resident.kernels._shared_attention import op, plan
+
+_CONFLICTING_FLAGS = (
+    *("speculative_algorithm", "enable_torch_compile", "disable_cuda_graph_padding"),
+    *("enable_two_batch_overlap", "enable_hisparse", "enable_unified_memory"),
+    *("enable_kv_cache_sharding", "enable_prefill_cp", "training_free_loop"),
+)
+# What a layer must not read again, on a GPU. bench/kernels/shared.py measures it.
+_LEAST_BYTES = 64 * 2**20
+_LEAST_SHARE = 1 / 3
+
+_LEFT_TO_STOCK = status.Reasons(
+    "shared.decode",
+    "a decode step's attention",
+    rows=f"the batch has over {plan.MOST_ROWS} rows",
+    call="the model asks for more than plain attention",
+)
+
+
+def seams() -> list[Seam]:
+    step = "sglang.srt.managers.tp_worker.TpModelWorker.forward_batch_generation"
+    return [Seam(step, _step, uses=("batch",))]
+
+
+def prepare(runner: Any, config: Any) -> None:
+    layers = [each for each in runner.model.modules() if isinstance(each, RadixAttention)]
+    if not status.decide("shared.decode", _why_not(runner, config) or _why_not_layers(layers)):
+        return
+    layer, device = layers[0], runner.req_to_token_pool.req_to_token.device
+    tiling = op.tiling_for(layer.tp_q_head_num, layer.tp_k_head_num, layer.head_dim, device)
+    flash = runner.decode_attention_backend_str == "fa3"
+    check.check(tiling, runner.page_size if flash else 1, runner.dtype, device)
+    key_bytes = 2 * tiling.kv_heads * tiling.head_size * runner.dtype.itemsize
+    rule = Rule(_LEAST_BYTES // key_bytes if flash else 0, _LEAST_SHARE)
+    groups = STATE.put(Groups(tiling, rule, device))
+    install(late := [_backend_seam(flash)])
+    require(late)
+    if flash:
+        runner.decode_graph_runner_cls = graphs.sharing(
+            runner._decode_cuda_graph_runner_cls(), groups
+        )
+    decode.STEPS.add(0)
+    decode.SPARED.add(0)
+
+
+def _why_not(runner: Any, config: Any) -> str | None:
+    backend = runner.decode_attention_backend_str
+    if (backend, runner.device) not in (("fa3", "cuda"), ("torch_native", "cpu")):
+        return f"the decode attention backend is {backend}, and not fa3"
+    if runner.device == "cuda" and not SHARED.asked_for:
+        return f"on a GPU it takes {SHARED.variable}=1"
+    if config.cuda_graph_config.decode.backend not in (Backend.FULL, Backend.DISABLED):
+        return "decode graphs are not full ones"
+    if runner.kv_cache_dtype != runner.dtype or runner.use_mla_backend:
+        return f"the KV cache is not plain {runner.dtype}"
+    for name in ("attn_dp_size", "attn_cp_size", "dcp_size"):
+        if flags.value(config, name) > 1:
+            return f"{flags.spelt(name)} is above 1"
+    return flags.first_set(config, _CONFLICTING_FLAGS)
+
+
+def _why_not_layers(layers: list[Any]) -> str | None:
+    shapes = {(n.tp_q_head_num, n.tp_k_head_num, n.head_dim, n.v_head_dim) for n in layers}
+    if len(shapes) != 1:
+        return "the model's attention layers are not of one shape"
+    heads, kv_heads, size, value_size = shapes.pop()
+    if size != value_size or size not in op.HEAD_SIZES or heads > op.LARGEST_GROUP * kv_heads:
+        return f"the kernel has no case for {heads} heads of {size} over {kv_heads}"
+    for layer in layers:
+        special = layer.sliding_window_size > 0 or layer.logit_cap or layer.use_irope
+        if special or layer.is_cross_attention or layer.attn_type != AttentionType.DECODER:
+            return "a layer has a window, a cap on its scores, or cross attention"
+    return None
+
+
+def _backend_seam(flash: bool) -> Seam:
+    folder = "sglang.srt.layers.attention"
+    if flash:
+        method = "flashattention_backend.FlashAttentionBackend.flash_attn_with_kvcache"
+        return Seam(f"{folder}.{method}", _flash)
+    method = "torch_native_backend.TorchNativeAttnBackend._run_sdpa_forward_decode"
+    return Seam(f"{folder}.{method}", _native, uses=("req_to_token", "scaling"))
+
+
+def _step(original: Callable[..., Any], worker: Any, batch: Any, *args: Any, **kwargs: Any) -> Any:
+    groups = STATE.get(Groups)
+    if groups is None or batch is None or not batch.forward_mode.is_decode():
+        return original(worker, batch, *args, **kwargs)
+    if len(batch.reqs) > plan.MOST_ROWS:
+        _LEFT_TO_STOCK.add("rows")
+    elif all(req.beam_group is None for req in batch.reqs):  # a beam's rows are not its requests
+        groups.active = groups.prepare(batch.reqs)
+    try:
+        return original(worker, batch, *args, **kwargs)
+    finally:
+        groups.active = False
+
+
+def _flash(original: Callable[..., Any], backend: Any, *args: Any, **call: Any) -> Any:
+    groups = STATE.get(Groups)
+    if groups is None or not (groups.active or get_capture_attention_variant() == graphs.LABEL):
+        return original(backend, *args, **call)
+    if call.get("return_softmax_lse") or "sinks" in call:
+        _LEFT_TO_STOCK.add("call")
+        return original(backend, *args, **call)
+    q, out = call["q"], call["out"]
+    out = torch.empty_like(q) if out is None else out
+    # The backend's page table is its own copy: the scheduler rewrites req_to_token during a step.
+    keys = call["k_cache"], call["v_cache"], call["page_table"], call["cache_seqlens"]
+    op.shared_attention(out, q, *keys, groups.table, call["softmax_scale"], groups.tiling)
+    return out
+
+
+def _native(original: Callable[..., Any], backend: Any, *args: Any, **call: Any) -> Any:
+    groups = STATE.get(Groups)
+    if groups is None or not groups.active:
+        return original(backend, *args, **call)
+    q, output, k, v, req_to_token, slots, lengths, *_ = args
+    q = q.contiguous()
+    out, keys = torch.empty_like(q), (k[:, None], v[:, None], req_to_token[slots], lengths)
+    op.shared_attention(out, q, *keys, groups.table, call["scaling"], groups.tiling)
+    return output.copy_(out)

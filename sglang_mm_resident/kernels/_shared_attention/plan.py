@@ -1,0 +1,138 @@
+"""Cuts a batch's keys into tasks, on the host. A plan holds for as long as its rows only grow.
+
+A span is a range of keys that some rows share. A task is a piece of one span for one tile of
+those rows, and leaves each of them a part. What no task covers is the row's tail.
+"""
+
+import bisect
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+MOST_ROWS = 512
+SHORTEST_SPAN = 256
+# A table is these, in int32: the count of tasks, a record for each row, and one for each task.
+ROWS_AT, ROW_FIELDS = 4, 4  # where its tail starts, first part, parts, and the row of this rank
+TASKS_AT = ROWS_AT + MOST_ROWS * ROW_FIELDS
+TASK_FIELDS = 6  # start, end, whose pages, first rank, rows, and which of their parts
+
+_MOST_LEVELS = 4
+_SHORT_TAIL = 512
+
+
+@dataclass(frozen=True)
+class Tiling:
+    heads: int
+    kv_heads: int
+    head_size: int
+    programs: int  # that the device runs at once
+    queries: int = 64  # in a tile
+    keys: int = 64
+    warps: int = 4
+    stages: int = 3
+    tail_keys: int = 64
+    tail_stages: int = 5
+
+    @property
+    def tile_rows(self) -> int:
+        return self.queries * self.kv_heads // self.heads
+
+    @property
+    def wave(self) -> int:
+        """The tasks that fill the device."""
+        return max(self.programs // self.kv_heads, 1)
+
+    def most_parts(self, rows: int) -> int:
+        return 2 * (_MOST_LEVELS + 1) * rows + self.wave * min(self.tile_rows, rows)
+
+    @property
+    def table_size(self) -> int:
+        return TASKS_AT + TASK_FIELDS * self.most_parts(MOST_ROWS)
+
+
+class Span(NamedTuple):
+    """Keys `start` to `end` of the rows ranked `first` to `last`. Both ends are exclusive."""
+
+    first: int
+    last: int
+    start: int
+    end: int
+
+
+def shared_spans(common: Sequence[int]) -> list[Span]:
+    """`common[i]` is how many keys the rows ranked i and i + 1 share. Outer spans come first."""
+    spans = []
+    groups = [(0, len(common) + 1, 0, 0)] if common else []
+    while groups:
+        first, last, start, level = groups.pop()
+        inner = common[first : last - 1]
+        if level == _MOST_LEVELS or max(inner) < start + SHORTEST_SPAN:
+            continue
+        if (end := min(inner)) >= start + SHORTEST_SPAN:
+            spans.append(Span(first, last, start, end))
+            start, level = end, level + 1
+        cuts = [rank for rank, n in enumerate(inner, first + 1) if n < start + SHORTEST_SPAN]
+        bounds = zip([first, *cuts], [*cuts, last], strict=True)
+        groups += [(low, high, start, level) for low, high in bounds if high - low > 1]
+    return spans
+
+
+def keys_spared(spans: Sequence[Span], tiling: Tiling) -> int:
+    """Each tile reads its span, where each row would have."""
+    return sum((s.last - s.first - _tiles(s, tiling)) * (s.end - s.start) for s in spans)
+
+
+def table(
+    order: Sequence[int], lengths: Sequence[int], shared: Sequence[Span], tiling: Tiling
+) -> np.ndarray:
+    """`order` lists the rows by rank. Each has at least `lengths[row]` keys, and one of its own."""
+    tails = np.zeros(len(order), np.int32)
+    for span in shared:
+        tails[span.first : span.last] = span.end
+    own = np.array([lengths[row] for row in order]) - tails
+    # One program reads a whole tail, so a tail far above its share of the work becomes a span too.
+    longest = max(_SHORT_TAIL, 2 * int(own.sum()) // tiling.wave)
+    spans = list(shared)
+    for rank in np.flatnonzero(own > longest).tolist():
+        spans.append(Span(rank, rank + 1, int(tails[rank]), lengths[order[rank]] - 1))
+        tails[rank] = spans[-1].end
+
+    size = _task_size(spans, len(order), tiling)
+    parts = np.zeros(len(order), np.int32)
+    tasks = []
+    for first, last, start, end in spans:
+        pieces = list(enumerate(range(start, end, size), int(parts[first])))
+        parts[first:last] += len(pieces)
+        tasks += [
+            (at, min(at + size, end), order[first], rank, min(tiling.tile_rows, last - rank), part)
+            for part, at in pieces
+            for rank in range(first, last, tiling.tile_rows)
+        ]
+
+    packed = np.zeros(TASKS_AT + TASK_FIELDS * len(tasks), np.int32)
+    packed[0] = len(tasks)
+    rows = packed[ROWS_AT:TASKS_AT].reshape(-1, ROW_FIELDS)
+    rows[list(order), :3] = np.stack([tails, parts.cumsum() - parts, parts], 1)
+    rows[: len(order), 3] = order
+    packed[TASKS_AT:] = np.ravel(tasks)
+    return packed
+
+
+def _tiles(span: Span, tiling: Tiling) -> int:
+    return -(-(span.last - span.first) // tiling.tile_rows)
+
+
+def _task_size(spans: Sequence[Span], rows: int, tiling: Tiling) -> int:
+    """The fewest keys a task with which the tasks fit whole waves, and their parts the scratch."""
+    sizes = [(s.end - s.start, _tiles(s, tiling), s.last - s.first) for s in spans]
+    keys, tiles, members = np.array(sizes, np.int64).reshape(-1, 3).T
+    most_tasks = -(-2 * tiles.sum() // tiling.wave) * tiling.wave
+
+    def fits(size: int) -> bool:
+        pieces = -(-keys // size)
+        return bool(pieces @ tiles <= most_tasks and pieces @ members <= tiling.most_parts(rows))
+
+    choices = range(2 * tiling.keys, keys.max(initial=0) + 3 * tiling.keys, tiling.keys)
+    return choices[bisect.bisect_left(choices, True, key=fits)]

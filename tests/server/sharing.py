@@ -1,0 +1,28 @@
+"""Many questions about two images, sent to a real server at once."""
+
+from bench.harness.judge import generated
+from bench.harness.prompts import Image, Prompt
+
+
+def questions(count, side, words, seed=0):
+    """Two groups behind one preamble, and a request that shares nothing."""
+    preamble = f"{seed} Read with care. " * words
+    prompts = [
+        Prompt(preamble, Image(side, side, seed + i % 2), f"{chr(65 + i)}: what is {i}?")
+        for i in range(count)
+    ]
+    return [*prompts, Prompt(f"{seed}?", Image(side // 2, side // 2, seed + 2), "Unrelated")]
+
+
+def ask_together(server, judge, prompts, new_tokens, **extra):
+    """Lengths differ, so groups shrink and dissolve. Returns how many tokens were prefilled."""
+    bodies = [p.generate_body(new_tokens + 2 * (i % 5)) for i, p in enumerate(prompts)]
+    batch = {name: [body[name] for body in bodies] for name in ("text", "image_data")}
+    batch["sampling_params"] = [body["sampling_params"] for body in bodies]
+    response = server.post("/generate", batch | {"return_logprob": True} | extra)
+    assert response.ok, response.text
+    for prompt, reply in zip(prompts, response.json(), strict=True):
+        found = judge.verdict([judge.encode(prompt)], *generated(reply))
+        assert found.right, (prompt.parts[-1], found)
+    infos = [reply["meta_info"] for reply in response.json()]
+    return sum(info["prompt_tokens"] - info["cached_tokens"] for info in infos)

@@ -1,0 +1,72 @@
+"""Shared prefixes under CUDA graphs, FlashAttention's page tables and the overlap scheduler."""
+
+import contextlib
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from bench.harness import checkpoint
+from bench.harness.judge import Judge
+from bench.harness.server import serve
+from sglang_mm_resident._switches import SHARED
+from tests.server.sharing import ask_together, questions
+
+pytestmark = [pytest.mark.gpu, pytest.mark.xdist_group("servers")]
+FLAGS = (
+    *("--attention-backend", "fa3", "--dtype", "bfloat16", "--mem-fraction-static", "0.97"),
+    *("--max-running-requests", "40", "--cuda-graph-bs-decode", "4", "32", "36", "40"),
+    *("--max-total-tokens", "65536"),
+)
+# A family, its head size, and its own flags.
+MODES = {
+    "qwen3-vl": (128, ("--page-size", "4")),
+    "qwen3.5": (256, ("--max-mamba-cache-size", "256")),
+}
+# So many keys that sharing pays even on a tiny model.
+ROWS, WORDS = 34, 300
+PREAMBLE, IMAGE, QUESTION = 18 * WORDS, 16 * 16, 20
+
+
+class GpuJudge(Judge):
+    """Prompts this long would take the CPU minutes."""
+
+    def logprobs(self, history, model=None):
+        items = [item if isinstance(item, dict) else self._as_inputs(item) for item in history]
+        moved = [{name: value.cuda() for name, value in item.items()} for item in items]
+        return super().logprobs(moved, (model or self.model).cuda()).cpu()
+
+
+@pytest.fixture(scope="module")
+def starting(tmp_path_factory):
+    def start(family):
+        flags, env = (*FLAGS, *MODES[family][1]), {SHARED.variable: "1"}
+        return running.enter_context(serve(models[family], flags, env=env, timeout=400))
+
+    models = {
+        family: checkpoint.build(tmp_path_factory.mktemp(family), family, head_size)
+        for family, (head_size, _) in MODES.items()
+    }
+    with contextlib.ExitStack() as running, ThreadPoolExecutor(len(MODES)) as threads:
+        yield {family: (threads.submit(start, family), models[family]) for family in MODES}
+
+
+@pytest.mark.parametrize("family", MODES)
+def test_groups_agree_with_transformers_and_share(starting, family):
+    started, model = starting[family]
+    server, judge = started.result(), GpuJudge(model, "bfloat16")
+    try:
+        prefilled = [
+            ask_together(server, judge, questions(ROWS, 512, WORDS, seed), 48, return_logprob=asked)
+            for seed, asked in ((0, True), (3, False))  # log-probs keep steps unmixed
+        ]
+        counters = server.counters()["shared"]
+        print(family, prefilled, counters)
+    except Exception:
+        print(server.log()[-6000:])
+        raise
+    assert counters["decode"]["steps"] > 20
+    if family == "qwen3.5":
+        # It keeps one state on a path, and a leader saves it only for those already waiting.
+        assert max(prefilled) < 4 * PREAMBLE
+    else:
+        assert max(prefilled) <= PREAMBLE + 3 * IMAGE + ROWS * QUESTION
