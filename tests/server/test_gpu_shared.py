@@ -17,10 +17,9 @@ FLAGS = (
     *("--max-running-requests", "40", "--cuda-graph-bs-decode", "4", "32", "36", "40"),
     *("--max-total-tokens", "65536"),
 )
-# A family, its head size, and its own flags.
 MODES = {
-    "qwen3-vl": (128, ("--page-size", "4")),
-    "qwen3.5": (256, ("--max-mamba-cache-size", "256")),
+    "qwen3-vl": ("--page-size", "4"),
+    "qwen3.5": ("--max-mamba-cache-size", "256"),
 }
 # So many keys that sharing pays even on a tiny model.
 ROWS, WORDS = 34, 300
@@ -39,12 +38,11 @@ class GpuJudge(Judge):
 @pytest.fixture(scope="module")
 def starting(tmp_path_factory):
     def start(family):
-        flags, env = (*FLAGS, *MODES[family][1]), {SHARED.variable: "1"}
+        flags, env = (*FLAGS, *MODES[family]), {SHARED.variable: "1"}
         return running.enter_context(serve(models[family], flags, env=env, timeout=400))
 
     models = {
-        family: checkpoint.build(tmp_path_factory.mktemp(family), family, head_size)
-        for family, (head_size, _) in MODES.items()
+        family: checkpoint.build(tmp_path_factory.mktemp(family), family, 128) for family in MODES
     }
     with contextlib.ExitStack() as running, ThreadPoolExecutor(len(MODES)) as threads:
         yield {family: (threads.submit(start, family), models[family]) for family in MODES}

@@ -65,6 +65,11 @@ class Groups:
             SPARED.add(self._spared)
         return self._spared > 0
 
+    def forget(self) -> None:
+        """A capture runs the kernels, and must not follow the plan of a larger batch."""
+        self.table.zero_()
+        self._steps_left = 0
+
     def _prefix(self, req: Any) -> Prefix:
         prefix = self._prefixes.get(req)
         if prefix is None or prefix.held != req.kv.cache_protected_len:

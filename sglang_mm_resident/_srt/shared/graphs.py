@@ -34,6 +34,7 @@ def sizes_among(captured: Sequence[int]) -> list[int]:
 def sharing(stock: type, groups: Groups) -> type:
     class SharingGraphRunner(stock):
         def capture(self) -> None:
+            groups.forget()
             self._shared_sizes = sizes_among(self.capture_bs)
             self.attention_graph_variants = Variants(groups)
             self.attention_variant_sizes = frozenset(self._shared_sizes)
