@@ -1,54 +1,109 @@
-"""How a request's time grows with its number of images, on a tiny model, beside stock SGLang."""
+"""What a request of many or large images costs the front process, on a tiny model, beside stock."""
 
 import argparse
+import base64
+import io
+import itertools
+import json
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import NamedTuple
 
+import psutil
+import requests
 import torch
+from PIL import Image as pil
 
 from .harness import checkpoint
 from .harness.prompts import Image, Prompt
 from .harness.server import Server, serve
 from .harness.signals import unwind_on_signals
 
-COUNTS = (4, 40, 120, 400)
-ROUNDS = 5
 # Attention is quadratic, so even a linear media path costs a little more for each image.
 MOST_GROWTH = 1.5
+# Every image is served at 4 tokens, so that the model's own time stays small.
+_SIZES = '{"image": {"min_pixels": 3136, "max_pixels": 3136}}'
 
 
-def seconds(server: Server, count: int) -> float:
-    """The best of several requests, none with an image that the server has seen."""
-    times = []
-    for turn in range(ROUNDS):
-        first = (count * ROUNDS + turn) * max(COUNTS)
-        images = (Image(56, 56, first + index) for index in range(count))
-        body = Prompt(*images, "?").generate_body(1)
-        start = time.perf_counter()
-        server.post("/generate", body).raise_for_status()
-        times.append(time.perf_counter() - start)
-    return min(times)
+class Load(NamedTuple):
+    requests: int
+    images: int
+    width: int
+    height: int
+
+    def __str__(self) -> str:
+        return f"{self.requests} x {self.images} of {self.width} x {self.height}"
+
+
+USUAL, TENFOLD = Load(1, 40, 56, 56), Load(1, 400, 56, 56)
+LOADS = (
+    *(USUAL, TENFOLD, Load(1, 4096, 56, 56)),
+    *(Load(1, 8, 3000, 2000), Load(1, 80, 3000, 2000)),
+    *(Load(4, 1, 4100, 4100), Load(4, 1, 13000, 13000)),
+)
+
+
+class Cost(NamedTuple):
+    seconds: float
+    growth: int  # of the front process's resident memory, at its peak
+    hold: float  # the longest that the event loop took to answer a trivial request
+
+
+def bodies(load: Load, serials: "itertools.count[int]") -> list[bytes]:
+    """No file has been seen before: each has its own number after its end."""
+    pil.new("RGB", (load.width, load.height), "teal").save(png := io.BytesIO(), "PNG")
+    usual = Prompt(*[Image(1, 1)] * load.images, "?").text()
+
+    def body() -> bytes:
+        files = (png.getvalue() + next(serials).to_bytes(4, "big") for _ in range(load.images))
+        urls = ["data:image/png;base64," + base64.b64encode(file).decode() for file in files]
+        sampling = {"max_new_tokens": 1}
+        return json.dumps({"text": usual, "image_data": urls, "sampling_params": sampling}).encode()
+
+    return [body() for _ in range(load.requests)]
+
+
+def measure(server: Server, sent: list[bytes]) -> Cost:
+    front, kind = psutil.Process(server.process.pid), {"Content-Type": "application/json"}
+    before = peak = front.memory_info().rss
+    hold, start = 0.0, time.perf_counter()
+    with ThreadPoolExecutor(len(sent)) as threads, requests.Session() as probe:
+        replies = [threads.submit(server.post, "/generate", data=b, headers=kind) for b in sent]
+        while not all(reply.done() for reply in replies):
+            asked = time.perf_counter()
+            probe.get(server.url + "/ping").raise_for_status()
+            hold = max(hold, time.perf_counter() - asked)
+            peak = max(peak, front.memory_info().rss)
+            time.sleep(0.01)
+    for reply in replies:
+        reply.result().raise_for_status()
+    return Cost(time.perf_counter() - start, peak - before, hold)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--check", action="store_true", help="exit with 1 if ours is not linear")
+    parser.add_argument("--no-stock", action="store_true", help="measure only our server")
     args = parser.parse_args()
-    flags = ["--max-total-tokens", "8192"] if torch.cuda.is_available() else ["--device", "cpu"]
-    times = {}
+    flags = ["--max-total-tokens", "32768", "--mm-process-config", _SIZES]
+    flags += [] if torch.cuda.is_available() else ["--device", "cpu"]
+    seconds, serials = {}, itertools.count()
     with tempfile.TemporaryDirectory() as directory:
         model = checkpoint.build(Path(directory))
-        for name in ("stock", "ours"):
+        for name in ("stock", "ours")[args.no_stock :]:
             with serve(model, flags, stock=name == "stock", progress=True) as server:
-                times[name] = {count: seconds(server, count) for count in COUNTS}
-    for count in COUNTS:
-        stock, ours = times["stock"][count] * 1e3, times["ours"][count] * 1e3
-        print(f"{count:4} images: stock {stock:7.1f} ms, ours {ours:7.1f} ms, {ours / stock:.2f}x")
-    each = [times["ours"][count] / count for count in COUNTS]
-    growth = each[-1] / min(each)
-    print(f"An image of {COUNTS[-1]} costs {growth:.2f}x its least (limit {MOST_GROWTH}).")
+                print(f"{name:5} {'requests x images':26} time, ms  peak, MB  longest hold, ms")
+                for load in LOADS:
+                    rounds = 5 if load in (USUAL, TENFOLD) else 1
+                    cost = min(measure(server, bodies(load, serials)) for _ in range(rounds))
+                    seconds[load] = cost.seconds
+                    figures = f"{cost.seconds * 1e3:8.0f}  {cost.growth / 1e6:8.0f}"
+                    print(f"      {load!s:26} {figures}  {cost.hold * 1e3:16.0f}", flush=True)
+    growth = seconds[TENFOLD] / seconds[USUAL] / 10
+    print(f"An image of 400 costs {growth:.2f}x one of 40 (limit {MOST_GROWTH}).")
     sys.exit(args.check and growth > MOST_GROWTH)
 
 

@@ -15,6 +15,7 @@ if IS_1:
         MultimodalInputs,
         MultimodalProcessorOutput,
     )
+    from sglang.srt.multimodal.media_io import get_mm_http_session
     from sglang.srt.multimodal.media_io import get_video_bytes as video_bytes
     from sglang.srt.multimodal.modality import Modality
 else:
@@ -24,6 +25,7 @@ else:
         MultimodalInputs,
         MultimodalProcessorOutput,
     )
+    from sglang.srt.utils.common import get_mm_http_session
     from sglang.srt.utils.common import get_video_bytes as video_bytes
 
 __all__ = [
@@ -32,6 +34,7 @@ __all__ = [
     "MultimodalDataItem",
     "MultimodalInputs",
     "MultimodalProcessorOutput",
+    "get_mm_http_session",
     "qwen_video_rules",
     "ragged_verify_layout",
     "stock_clamps_after_silu",

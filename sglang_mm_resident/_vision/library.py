@@ -5,23 +5,17 @@ import hashlib
 import threading
 from collections.abc import Callable
 from concurrent.futures import Executor
-from dataclasses import dataclass
-from typing import Any, TypeVar
+from dataclasses import dataclass, field
+from typing import Any, Protocol
 
+import numpy as np
 import torch
-from PIL import Image, ImageOps
-from sglang.srt.multimodal.cache import MultimodalPreprocessCache, snapshot_media
 
 from sglang_mm_resident._errors import Refusal
-from sglang_mm_resident._srt import compat, status
-from sglang_mm_resident._srt.media.transport import SharedPixels
-from sglang_mm_resident._vision import files
+from sglang_mm_resident._vision import budget, files
 from sglang_mm_resident._vision.options import Options
 from sglang_mm_resident._vision.recipe import Recipe
-
-_DECODED = status.Counter("media.decoded", "Image and video files decoded")
-
-Result = TypeVar("Result")
+from sglang_mm_resident._vision.tasks import in_thread
 
 
 @dataclass(frozen=True)
@@ -49,60 +43,103 @@ class Unseen:
     recipe: Recipe
     header: files.Header
 
+    @classmethod
+    def of(cls, name: str, key: bytes, data: Any, recipe: Recipe, options: Options) -> "Unseen":
+        opener = files.open_video if recipe.modality == "video" else files.open_image
+        header = opener(data, recipe, options)
+        budget.require_room(header.peak_bytes)
+        return cls(name, key, recipe, header)
+
     @property
     def tokens(self) -> int:
         return self.header.tokens
 
 
+def key_of(digest: str, recipe: Recipe, options: Options, tenant: Any) -> bytes:
+    """It also names the embedding and the prefix cache's tokens, so tenants share none of these."""
+    identity = digest, recipe.modality, tuple(recipe.spec), options, tenant
+    return hashlib.sha256(repr(identity).encode()).digest()
+
+
+class Cache(Protocol):
+    """Bounded, and safe across threads."""
+
+    def get(self, key: bytes) -> Media | None: ...
+    def put(self, key: bytes, value: Media, size_bytes: int) -> Any: ...
+    def clear(self) -> None: ...
+
+
+@dataclass
+class _Decoding:
+    name: str
+    task: "asyncio.Task[Media | Refusal]" = field(init=False)
+    stop: threading.Event = field(default_factory=threading.Event)
+    started: bool = False
+    waiters: int = 0
+
+
 class Library:
-    def __init__(self, budget: int, threads: Executor) -> None:
-        self._cache = MultimodalPreprocessCache(budget)
-        self._threads = threads
-        self.shared = SharedPixels()
-        _DECODED.add(0)
+    def __init__(
+        self,
+        new_cache: Callable[[], Cache],
+        threads: Executor,
+        share: Callable[[np.ndarray], torch.Tensor],
+        count_decoded: Callable[[], None],
+    ) -> None:
+        self._new_cache, self._cache = new_cache, new_cache()
+        self._threads, self._share, self._count_decoded = threads, share, count_decoded
+        self._budget = budget.Budget()
+        self._decodings: dict[bytes, _Decoding] = {}
 
-    def in_thread(self, work: Callable[..., Result], *args: Any) -> "asyncio.Future[Result]":
-        return asyncio.wrap_future(self._threads.submit(work, *args))
-
-    def identify(
-        self, name: str, source: Any, recipe: Recipe, options: Options, claimed: str | None
-    ) -> Media | Unseen:
-        """Blocks. A URL or path is read every time, since what it holds may have changed."""
-        with files.reading(name):
-            if recipe.modality == "video":
-                source = compat.video_bytes(source)
-            elif isinstance(source, Image.Image):
-                source = ImageOps.exif_transpose(source)  # its digest leaves out the orientation
-            snapshot = snapshot_media(source)
-            if claimed and claimed != snapshot.content_digest:
-                raise Refusal("media", f"its hash is {snapshot.content_digest}, not {claimed}.")
-            identity = (snapshot.content_digest, recipe.modality, tuple(recipe.spec), options)
-            key = hashlib.sha256(repr(identity).encode()).digest()
-            if (known := self._cache.get(key)) is not None:
-                return known
-            opener = files.open_video if recipe.modality == "video" else files.open_image
-            return Unseen(name, key, recipe, opener(snapshot.data, recipe, options))
-
-    async def load(self, found: Media | Unseen) -> Media:
-        """Requests that bring the same file at once share one decoding."""
-        if isinstance(found, Media):
-            return found
-
-        async def decode() -> Media:
-            media = await self.in_thread(self._decode, found)
-            _DECODED.add()
-            return media
-
-        lookup = await self._cache.get_or_compute(
-            found.key, decode, size_bytes=lambda media: media.pixels.nbytes
-        )
-        return lookup.value
+    def get(self, key: bytes) -> Media | None:
+        return self._cache.get(key)
 
     def clear(self) -> None:
-        self._cache.clear()
+        old, self._cache = self._cache, self._new_cache()
+        self._threads.submit(old.clear)  # freeing this much would hold the event loop
 
-    def _decode(self, unseen: Unseen) -> Media:
-        with files.reading(unseen.name):
-            frames = unseen.header.decode(threading.Event())
-        pixels = self.shared.share(frames)
-        return Media(unseen.key, unseen.recipe, pixels, unseen.tokens, unseen.header.timing)
+    async def load(self, unseen: Unseen) -> Media:
+        """Requests that bring a file at once share one decoding, which stops when all have left."""
+        if (decoding := self._decodings.get(unseen.key)) is None:
+            decoding = self._decodings[unseen.key] = _Decoding(unseen.name)
+            decoding.task = asyncio.create_task(self._take_turn(unseen, decoding))
+        decoding.waiters += 1
+        try:
+            result = await asyncio.shield(decoding.task)
+        finally:
+            decoding.waiters -= 1
+            if not decoding.waiters:
+                del self._decodings[unseen.key]
+                decoding.stop.set()
+                # A thread cannot be cancelled, so it keeps its share of the budget until it ends.
+                if not decoding.started:
+                    decoding.task.cancel()
+                del decoding.task  # a cancelled task holds its frame, which holds `decoding`
+        if isinstance(result, Refusal):
+            raise Refusal(result.kind, str(result).replace(decoding.name, unseen.name, 1))
+        return result
+
+    async def _take_turn(self, unseen: Unseen, decoding: _Decoding) -> Media | Refusal:
+        if known := self.get(unseen.key):  # another request decoded it since we looked
+            return known
+        async with self._budget.holding(unseen.header.peak_bytes):
+            decoding.started = True
+            result = await in_thread(self._threads, self._decode, unseen, decoding.stop)
+        if isinstance(result, Media):
+            self._count_decoded()
+        return result
+
+    def _decode(self, unseen: Unseen, stop: threading.Event) -> Media | Refusal:
+        """A refusal is returned anew: its traceback would keep the full-size picture alive."""
+        cache = self._cache
+        try:
+            with files.reading(unseen.name):
+                if stop.is_set():
+                    raise InterruptedError("its request ended")
+                frames = unseen.header.decode(stop)
+        except Refusal as refusal:
+            return Refusal(refusal.kind, str(refusal))
+        pixels = self._share(frames)
+        media = Media(unseen.key, unseen.recipe, pixels, unseen.tokens, unseen.header.timing)
+        cache.put(unseen.key, media, frames.nbytes)
+        return media

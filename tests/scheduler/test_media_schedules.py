@@ -45,7 +45,7 @@ def front(started):
         ids = judge.processor.tokenizer.encode(prompt.text())
         runs = composer.find_runs(ids, len(prompt.images), len(prompt.videos))
         media = [media_of(part) for part in (*prompt.images, *prompt.videos)]
-        return describe(composer.compose(ids, runs, media), judge.model.config)
+        return describe(composer.compose(ids, runs, media), composer.token_ids)
 
     return SimpleNamespace(judge=judge, output=output)
 

@@ -1,8 +1,11 @@
 """Media through a real server with a 1 MB store and chunks of 64, judged by Transformers."""
 
+import asyncio
 import base64
 import hashlib
+import http.client
 import io
+import json
 import struct
 import zlib
 from concurrent.futures import ThreadPoolExecutor
@@ -16,6 +19,7 @@ from bench.harness.judge import generated
 from bench.harness.prompts import Image, Prompt, Video
 from bench.harness.versions import OLDEST_ENV
 from bench.soak import with_another_tower
+from tests.media.origin import origin, until
 from tests.server import client, ffmpeg
 from tests.server.client import check, generate
 from tests.server.ffmpeg import Clip
@@ -60,6 +64,8 @@ def setup(request, servers, judges, libraries):
     flags = ("--chunked-prefill-size", "64", "--max-total-tokens", "16384")
     # SGLang 1.0.1 updates no weights without a key.
     flags += ("--trust-mm-content-hashes", "--admin-api-key", "test")
+    flags += () if version else ("--allow-private-media-hosts",)
+    env |= {"REQUEST_TIMEOUT": "60"}
     return servers(*flags, family=family, env=env), judges(family)
 
 
@@ -202,20 +208,47 @@ def test_a_clients_hash_cannot_fetch_another_image(server, judge):
         check(server, judge, Prompt("Hash", Image(84, 84, seed), "?"), 2, mm_hashes=["abcd"])
 
 
-def test_special_input_keeps_stocks_path_beside_ours(server, judge):
-    files = [File.of(Image(56, 56, seed).pixels()) for seed in (31, 32, 33)]
-    prompts, spent = [Prompt(file, "?") for file in files], Spent(server)
-    hashes = None, ["sha256:" + hashlib.sha256(files[1].data).hexdigest()], None
-    with ThreadPoolExecutor(3) as threads:
-        sent = [
-            threads.submit(generate, server, prompt, 2, mm_content_hashes=claimed)
-            for prompt, claimed in zip(prompts, hashes, strict=True)
-        ]
-    for prompt, reply in zip(prompts, sent, strict=True):
-        assert_right(judge, judge.encode(prompt), reply.result())
-    assert spent("decoded") == [2]
-    assert server.counters()["media"]["stock_reasons"] == {"trusted_hashes": 1}
-    assert "runs on stock code: --trust-mm-content-hashes" in server.log()
+def test_tenants_share_neither_pixels_nor_embeddings(server, judge):
+    prompt, spent = Prompt(Image(2 * side(judge), 2 * side(judge), 34), "?"), Spent(server)
+    for tenant in ({"cache_salt": "a"}, {"cache_salt": "b"}, {"extra_key": "a"}) * 2:
+        check(server, judge, prompt, 2, **tenant)
+    assert spent("decoded", "encoded_tokens") == [3, 3 * 4]
+
+
+def chat(server, *parts):
+    messages = [{"role": "user", "content": [{"type": "image_url", "image_url": p} for p in parts]}]
+    body = {"model": "m", "messages": messages, "max_tokens": 1}
+    return server.post("/v1/chat/completions", body)
+
+
+def test_a_chats_images_each_take_their_own_options(server, judge):
+    plain = {"url": Image(8 * side(judge), 8 * side(judge), 35).url()}
+    small = plain | {"preprocess_kwargs": {"max_pixels": 16 * side(judge) ** 2}}
+    pairs = (plain, plain), (plain, small), (small, small), (plain, plain | {"detail": "low"})
+    tokens = [chat(server, *pair).json()["usage"]["prompt_tokens"] for pair in pairs]
+    assert [tokens[0] - count for count in tokens] == [0, 48, 96, 0]
+
+
+def test_downloads_stop_when_their_client_leaves(server, judge):
+    file = File.of(Image(56, 56, 36).pixels())
+    with origin(file.data) as site:
+        body = json.dumps({"text": PLACEHOLDER * 64, "image_data": [site.url + "/silent"] * 64})
+        leaving = http.client.HTTPConnection("127.0.0.1", server.port)
+        leaving.request("POST", "/generate", body, {"Content-Type": "application/json"})
+        asyncio.run(until(lambda: len(site.open) == 16))
+        check(server, judge, Prompt(file, "?"), 2, image_data=[site.url + "/file"])
+        leaving.close()
+        asyncio.run(until(lambda: not site.open))
+        reply = server.post("/generate", json.loads(body) | {"text": "no placeholder"})
+        assert reply.status_code == 400 and len(site.asked) == 17
+
+
+def test_many_images_arrive_whole(server, judge):
+    images = [Image(*[2 * side(judge)] * 2, seed % 7) for seed in range(70)] + [Image(168, 168)]
+    prompt = Prompt(*images, "?")
+    batch = {"text": [prompt.text()], "image_data": [[image.url() for image in images]]}
+    for reply in generate(server, prompt, 2, sampling={"n": 2}, **batch):
+        assert_right(judge, judge.encode(prompt), reply)
 
 
 def header_only_png(width, height):
@@ -285,3 +318,30 @@ def test_new_weights_give_new_embeddings(server, judge, tmp_path, flush):
 def test_sessions_keep_their_pixels(server, judge):
     client.check_session(server, judge, streaming=False)
     assert server.counters()["media"]["enabled"]
+
+
+# This leaves a request to stock, which `check_together` would hold against any later test.
+def test_a_trusted_hash_stands_for_its_file_or_keeps_stocks_path(server, judge):
+    files = [File.of(Image(56, 56, seed).pixels()) for seed in (31, 32, 33)]
+    prompts, spent = [Prompt(file, "?") for file in files], Spent(server)
+    known = "sha256:" + hashlib.sha256(files[1].data).hexdigest()
+    with ThreadPoolExecutor(3) as threads:
+        sent = [
+            threads.submit(generate, server, prompt, 2, mm_content_hashes=claimed)
+            for prompt, claimed in zip(prompts, (None, [known], None), strict=True)
+        ]
+    for prompt, reply in zip(prompts, sent, strict=True):
+        assert_right(judge, judge.encode(prompt), reply.result())
+    if judge.model.config.model_type == "qwen2_5_vl":  # on the oldest SGLang
+        assert spent("decoded") == [2]
+        assert server.counters()["media"]["stock_reasons"] == {"trusted_hashes": 1}
+        assert "runs on stock code: --trust-mm-content-hashes" in server.log()
+        with pytest.raises(AssertionError):
+            client.assert_nothing_left_to_stock(server)
+        return
+    check(server, judge, Prompt("Again", files[1], "?"), 2, image_data=[known])
+    assert chat(server, {"url": known}, {"url": "", "content_hash": known}).ok
+    assert spent("decoded", "found_by_hash") == [3, 3]
+    reply = chat(server, {"url": "sha256:" + 64 * "0"})
+    assert reply.status_code == 400 and "Send the file" in reply.text
+    client.assert_nothing_left_to_stock(server)

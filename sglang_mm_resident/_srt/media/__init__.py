@@ -13,10 +13,17 @@ from sglang_mm_resident._switches import MEDIA
 
 
 def before_resolving(server_args: Any) -> None:
-    """Keep SGLang's usual cache size. For Qwen3-VL on Hopper it would choose 0, and with that a
-    gigabyte of GPU memory in the front process, for a transport that our pixels never take.
+    """Where we serve images, keep SGLang's usual cache size. For some models it would choose 0,
+    and with that a gigabyte of GPU memory for `cuda_ipc`, a transport that our pixels never take.
     """
-    if MEDIA.on and not server_args.encoder_only:
+    from sglang_mm_resident._srt.media.conflicts import why_not_settings
+    from sglang_mm_resident._vision import options
+
+    if why_not_settings(server_args, server_args, server_args.model_impl):
+        return
+    given = server_args.mm_process_config  # SGLang has yet to check its form
+    images = given.get("image") if isinstance(given, dict) else None
+    if not (isinstance(images, dict) and options.unknown(images)):
         os.environ.setdefault("SGLANG_VLM_CACHE_SIZE_MB", "100")
 
 
@@ -24,9 +31,9 @@ def before_resolving(server_args: Any) -> None:
 def front_seams() -> list[Seam]:
     if not MEDIA.on:
         return []
-    from sglang_mm_resident._srt.media import processor, transport
+    from sglang_mm_resident._srt.media import packing, processor, transport
 
-    return [*processor.seams(), *transport.seams()]
+    return [*processor.seams(), *transport.seams(), *packing.seams()]
 
 
 def seams() -> list[Seam]:

@@ -1,132 +1,139 @@
-"""SGLang's Qwen-VL processor, serving files from our library and leaving the rest to stock."""
+"""Wraps the processor that SGLang chose: files come from our library, and the rest is stock's."""
 
-import asyncio
 import copy
+import functools
 import logging
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Mapping
 from typing import Any
 
-import torch
-from sglang.srt.multimodal.processors.qwen_vl import QwenVLImageProcessor
+import numpy as np
 from sglang.srt.runtime_context import get_mm, get_serving
 
 from sglang_mm_resident._errors import Refusal
 from sglang_mm_resident._srt import compat, status
-from sglang_mm_resident._srt.media import check, item, rules
+from sglang_mm_resident._srt.media import check, item, rules, sources
+from sglang_mm_resident._srt.media.intake import Intake
+from sglang_mm_resident._srt.media.sources import Source
+from sglang_mm_resident._srt.media.transport import Outgoing
 from sglang_mm_resident._srt.refusals import counted, require_token_ids
 from sglang_mm_resident._srt.seams import Seam
-from sglang_mm_resident._vision.library import Library, Media, Unseen
-from sglang_mm_resident._vision.options import layered
-from sglang_mm_resident._vision.prompt import Composer, Layout
+from sglang_mm_resident._vision.library import Media
+from sglang_mm_resident._vision.prompt import Composer, Layout, Run
 
 MAX_ITEMS = 4096
 _CACHE_MB = 512
+_THREADS = 32
+# Up to here, laying out a prompt of images is quicker than a trip to a thread is worth.
+_FEW_ITEMS, _FEW_TOKENS = 16, 16384
 
 
-class ResidentProcessor(QwenVLImageProcessor):
+class ResidentProcessor:
     # Spares the event loop a tokenisation whose result is thrown away.
     generates_input_ids_from_raw_prompt = True
-    model_config: Any
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        # Other threads change the main tokenizer's padding. SGLang 1.0.1 keeps a copy for this.
-        spare = getattr(self, "_image_prompt_tokenizer", None)
-        self._own_tokenizer = copy.deepcopy(self._tokenizer) if spare is None else spare
-        self._composer = Composer(self.hf_config, self._own_tokenizer)
-        settings = {"image": self.image_config, "video": self.video_config}
-        self._recipes = check.recipes(self._processor, settings, self.hf_config)
-        megabytes = get_mm().mm_preprocess_cache_size_mb or _CACHE_MB
-        budget = (megabytes << 20) // max(get_serving().tokenizer_worker_num, 1)
-        self._library = Library(budget, self.io_executor)
+    def __init__(self, stock: Any, model_config: Any) -> None:
+        self._stock, self._vocabulary = stock, model_config.vocab_size
+        # Other threads change the main tokenizer's padding. SGLang 1.0.1 may keep a copy for this.
+        spare = getattr(stock, "_image_prompt_tokenizer", None)
+        self._own_tokenizer = copy.deepcopy(stock._tokenizer) if spare is None else spare
+        self._composer = Composer(stock.hf_config, self._own_tokenizer)
+        settings, mm = {"image": stock.image_config, "video": stock.video_config}, get_mm()
+        cache_bytes = (mm.mm_preprocess_cache_size_mb or _CACHE_MB) << 20
+        self._intake = Intake(
+            check.recipes(stock._processor, settings, stock.hf_config),
+            max_tokens=model_config.context_len,
+            cache_bytes=cache_bytes // max(get_serving().tokenizer_worker_num, 1),
+            threads=mm.mm_io_worker_num or _THREADS,
+            trusts_hashes=rules.trusts_hashes(),
+        )
+        # The HTTP request behind each request id, which SGLang does not show to a processor.
+        self.clients: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stock, name)
 
     async def process_mm_data_async(
-        self, image_data: Any, input_text: Any, request_obj: Any, *args: Any, **kwargs: Any
+        self, image_data: Any, input_text: Any, request_obj: Any, **kwargs: Any
     ) -> Any:
         if getattr(request_obj, "mm_hashes", None):
             # SGLang 0.5.23 would make them the identity, which any client could then forge.
             request_obj.mm_hashes = None
             status.log_once("mm_hashes are ignored: media is known by its bytes", logging.WARNING)
-        given = {"image": _flat(image_data), "video": _flat(request_obj.video_data)}
-        reason = rules.why_not_request(request_obj, given["image"], given["video"])
-        if not reason and any(given[name] for name in given.keys() - self._recipes.keys()):
-            reason = "processor"
-        if reason:
+        count = len(image_data or ()) + len(getattr(request_obj, "video_data", None) or ())
+        if count > MAX_ITEMS:
+            raise counted(Refusal("limit", f"{count} images and videos; the limit is {MAX_ITEMS}."))
+        given = sources.of_request(image_data, request_obj)
+        if reason := rules.why_not_request(request_obj, given, self._intake.recipes):
             rules.REASONS.add(reason)
-            return await super().process_mm_data_async(
-                image_data, input_text, request_obj, *args, **kwargs
+            return await self._stock.process_mm_data_async(
+                image_data=image_data, input_text=input_text, request_obj=request_obj, **kwargs
             )
         try:
-            return describe(await self._lay_out(given, input_text, request_obj), self.hf_config)
+            return await self._serve(given, input_text, request_obj)
         except Refusal as refusal:
             raise counted(refusal) from None
 
-    async def _lay_out(self, given: dict[str, list[Any]], prompt: Any, request: Any) -> Layout:
-        library, counts = self._library, (len(given["image"]), len(given["video"]))
-        if sum(counts) > MAX_ITEMS:
-            raise Refusal("limit", f"{sum(counts)} images and videos; the limit is {MAX_ITEMS}.")
-        lookups = [
-            library.in_thread(self._identify, modality, index, data, request)
-            for modality, items in given.items()
-            for index, data in enumerate(items)
-        ]
-        tokenizing = library.in_thread(self._token_ids, prompt, request, counts[0])
-        ids, found = await asyncio.gather(tokenizing, asyncio.gather(*lookups))
-        runs = self._composer.find_runs(ids, *counts)
-        if (tokens := sum(media.tokens for media in found)) > self.model_config.context_len:
-            raise Refusal(
-                "limit",
-                f"The request's media takes {tokens} tokens, more than the model's context length "
-                f"({self.model_config.context_len} tokens).",
+    async def _serve(self, given: list[Source], text: Any, request: Any) -> Any:
+        intake, client = self._intake, self.clients.get(getattr(request, "rid", ""))
+        if client and client.scope["path"].endswith("/chat/completions"):
+            sources.add_chat_options(given, await client.json())
+        prompt = intake.in_thread(self._read_prompt, text, request, given)
+        media = await intake.load(given, request, prompt, functools.partial(_watch, client))
+        ids, runs = prompt.result()
+        few = len(media) <= _FEW_ITEMS and all(one.timing is None for one in media)
+        if few and len(ids) + sum(one.tokens for one in media) <= _FEW_TOKENS:
+            return self._lay_out(ids, runs, media)
+        return await intake.in_thread(self._lay_out, ids, runs, media)
+
+    def _read_prompt(
+        self, prompt: Any, request: Any, given: list[Source]
+    ) -> tuple[list[int], list[Run]]:
+        images = sum(source.modality == "image" for source in given)
+        if isinstance(prompt, str):
+            # As in stock, text may give an image expanded to any length, or by an older spelling.
+            tokens, bare = self._stock.mm_tokens, self._composer.spelling["image"]
+            older = prompt.count(bare) < images
+            prompt = tokens.image_token_regex.sub(
+                lambda match: tokens.image_token if older or bare in match[0] else match[0], prompt
             )
-        return self._composer.compose(ids, runs, await asyncio.gather(*map(library.load, found)))
-
-    def _token_ids(self, prompt: Any, request: Any, images: int) -> list[int]:
-        if not isinstance(prompt, str):
+            special = getattr(request, "embedding_add_special_tokens", None)
+            ids = self._own_tokenizer.encode(prompt, add_special_tokens=special is not False)
+        else:
             ids = [] if prompt is None else list(prompt)
-            require_token_ids(ids, self.model_config.vocab_size)
-            return ids
-        # As in stock, text may spell an image as <image>, or expanded to any length.
-        native = self.mm_tokens.image_token
-        legacy = prompt.count("<|image_pad|>") < images
-        prompt = self.mm_tokens.image_token_regex.sub(
-            lambda match: native if legacy or match[0] != "<image>" else match[0], prompt
-        )
-        special = getattr(request, "embedding_add_special_tokens", None)
-        return self._own_tokenizer.encode(prompt, add_special_tokens=special is not False)
+            require_token_ids(ids, self._vocabulary)
+        return ids, self._composer.find_runs(ids, images, len(given) - images)
 
-    def _identify(self, modality: str, index: int, data: Any, request: Any) -> Media | Unseen:
-        recipe = self._recipes[modality]
-        own = data.get if isinstance(data, dict) else lambda name: getattr(data, name, None)
-        layers = getattr(request, "mm_processor_kwargs", None), own("preprocess_kwargs")
-        options = layered(recipe.defaults, modality, *layers)
-        hashes = getattr(request, "mm_content_hashes", None) if modality == "image" else None
-        claimed = hashes[index] if hashes and index < len(hashes) else None
-        name = f"{modality}_data[{index}]"
-        return self._library.identify(name, rules.source_of(data), recipe, options, claimed)
+    def _lay_out(self, ids: list[int], runs: list[Run], media: list[Media]) -> Any:
+        return describe(self._composer.compose(ids, runs, media), self._composer.token_ids)
 
     def finalize_cache_identities(self, output: Any) -> None:
         """SGLang 1.0.1 would add its processor's settings to each key. Ours hold them already."""
         if all(map(item.is_ours, output.mm_items)):
-            output.causal_media_prefix = self.supports_causal_media_prefix
+            output.causal_media_prefix = self._stock.supports_causal_media_prefix
         else:
-            super().finalize_cache_identities(output)
+            self._stock.finalize_cache_identities(output)
 
     def clear_preprocess_cache(self) -> None:
-        super().clear_preprocess_cache()
-        self._library.clear()
+        self._stock.clear_preprocess_cache()
+        self._intake.library.clear()
 
     def shutdown(self) -> None:
-        super().shutdown()
-        self._library.shared.close()
+        self._stock.shutdown()
+        self._intake.close()
 
 
-def describe(layout: Layout, config: Any) -> Any:
+async def _watch(client: Any) -> None:
+    if client and await client.is_disconnected():
+        raise Refusal("disconnected", "The client left while its media was loading.")
+
+
+def describe(layout: Layout, token_ids: Mapping[str, int]) -> Any:
     """What SGLang sends to a scheduler."""
     items = []
     for media, spans in layout.placed:
         (steps, rows, columns), spec = media.shape, media.recipe.spec
-        grid = torch.tensor([[steps, rows * spec.merge, columns * spec.merge]])
+        grid = Outgoing.of(np.array([[steps, rows * spec.merge, columns * spec.merge]]))
         modality = media.recipe.modality
         entry = compat.MultimodalDataItem(
             modality=compat.Modality[modality.upper()],
@@ -141,24 +148,27 @@ def describe(layout: Layout, config: Any) -> Any:
         mm_items=items,
         input_ids=layout.ids,
         padded_input_ids=output.build_padded_input_ids(layout.ids, items),
-        im_start_id=config.vision_start_token_id,
-        im_end_id=config.vision_end_token_id,
-        im_token_id=config.image_token_id,
-        video_token_id=config.video_token_id,
-        mrope_positions=torch.from_numpy(layout.positions),
-        mrope_position_delta=torch.tensor([[layout.delta]]),
+        mrope_positions=Outgoing.of(layout.positions),
+        mrope_position_delta=Outgoing.of(np.array([[layout.delta]])),
+        **token_ids,
     )
 
 
-def _flat(data: Any) -> list[Any]:
-    return [entry for entry in data or () if entry is not None]
-
-
-def _choose(original: Callable[..., Any], hf_config: Any, model_config: Any = None) -> Any:
-    stock = original(hf_config, model_config)
-    if stock is not QwenVLImageProcessor or not model_config or rules.why_not_model(model_config):
+def _wrap(original: Callable[..., Any], *args: Any, model_config: Any = None, **kwargs: Any) -> Any:
+    stock = original(*args, model_config=model_config, **kwargs)
+    if not model_config or rules.why_not_model(model_config):
         return stock
-    return type("ResidentProcessor", (ResidentProcessor,), {"model_config": model_config})
+    return ResidentProcessor(stock, model_config)
+
+
+def _note_client(
+    original: Callable[..., None], manager: Any, obj: Any, request: Any = None, **kwargs: Any
+) -> None:
+    original(manager, obj, request, **kwargs)
+    ours = isinstance(manager.mm_processor, ResidentProcessor)
+    if ours and request and not getattr(obj, "background", False) and obj.contains_mm_input():
+        for rid in obj.rid if isinstance(obj.rid, list) else [obj.rid]:
+            manager.mm_processor.clients[rid] = request
 
 
 def _count_other_models(
@@ -170,15 +180,11 @@ def _count_other_models(
 
 
 def seams() -> list[Seam]:
+    managers = "sglang.srt.managers"
+    manager = f"{managers}.tokenizer_manager.TokenizerManager"
     return [
-        Seam(
-            "sglang.srt.managers.multimodal_processor.get_mm_processor_cls",
-            _choose,
-            uses=("hf_config", "model_config"),
-        ),
+        Seam(f"{managers}.multimodal_processor.get_mm_processor", _wrap, uses=("model_config",)),
+        Seam(f"{manager}._init_req_state", _note_client, uses=("obj", "request")),
         # Called once for each request that has media.
-        Seam(
-            "sglang.srt.managers.tokenizer_manager.TokenizerManager._validate_mm_limits",
-            _count_other_models,
-        ),
+        Seam(f"{manager}._validate_mm_limits", _count_other_models),
     ]

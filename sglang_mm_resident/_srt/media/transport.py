@@ -10,11 +10,13 @@ import itertools
 import logging
 import os
 import shutil
+import subprocess
 import uuid
 import weakref
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from subprocess import DEVNULL, PIPE
+from typing import IO, Any
 
 import numpy as np
 import torch
@@ -29,8 +31,23 @@ _PREFIX = "sglang_mm_resident"
 _SMALLEST_SHARED = 64 * 1024
 _INLINE = status.Counter("media.sent_inline", "Items copied through a socket as /dev/shm was full")
 
-# The file of each live tensor that `share` returned, by the tensor's id. None if it has none.
-_files: dict[int, Path | None] = {}
+# Waits for its input to close, as it does when the front process ends in any way. It detaches,
+# since a server is usually killed together with its children or its process group.
+_JANITOR = 'exec 3<&0; (read -r _ <&3; find "$1" -maxdepth 1 -name "$2*" -delete) &'
+
+
+class Outgoing(torch.Tensor):
+    """Arrives as a plain tensor. Torch's own pickling is ten times slower, on the event loop."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    file: Path | None = None  # which holds these bytes for as long as this tensor lives
+
+    @classmethod
+    def of(cls, array: np.ndarray) -> "Outgoing":
+        return torch.from_numpy(array).as_subclass(cls)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return torch.from_numpy, (self.numpy(),)
 
 
 class SharedPixels:
@@ -39,28 +56,41 @@ class SharedPixels:
     def __init__(self) -> None:
         self._stem = f"{_PREFIX}_{uuid.uuid4().hex[:12]}"
         self._numbers = itertools.count()
+        held = contextlib.ExitStack()
         with contextlib.suppress(OSError):  # without /dev/shm, `share` says so
             _sweep()
             # Locked before it has its name, or another launch might take it for dead.
             unnamed = FOLDER / f"{self._stem}.new"
-            fcntl.flock(os.open(unnamed, os.O_CREAT | os.O_RDWR, 0o600), fcntl.LOCK_EX)
+            fcntl.flock(held.enter_context(unnamed.open("w")), fcntl.LOCK_EX)
             unnamed.rename(FOLDER / f"{self._stem}.lock")
-        self.close = weakref.finalize(self, _remove, self._stem, os.getpid())
+            held.enter_context(_start_janitor(self._stem))
+        held.callback(_remove, self._stem, os.getpid())
+        self.close = weakref.finalize(self, held.close)
 
     def share(self, frames: np.ndarray) -> torch.Tensor:
         """`frames` as a tensor, whose file goes when the tensor does."""
-        path = None
-        pixels = torch.from_numpy(frames)
         if frames.nbytes >= _SMALLEST_SHARED:
             path = FOLDER / f"{self._stem}_{next(self._numbers)}"
             try:
-                pixels = _write(path, frames)
+                pixels = _write(path, frames).as_subclass(Outgoing)
             except OSError:
                 _unlink(path)
-                path = None
-        _files[id(pixels)] = path
-        weakref.finalize(pixels, _forget, id(pixels), os.getpid())
-        return pixels
+            else:
+                pixels.file = path
+                weakref.finalize(pixels, _forget, path, os.getpid())
+                return pixels
+        return Outgoing.of(frames)
+
+
+def _start_janitor(stem: str) -> IO[bytes]:
+    """It removes the files once the returned pipe is closed."""
+    command = ["sh", "-c", _JANITOR, "mm_resident-janitor", str(FOLDER), stem]
+    shell = subprocess.Popen(
+        command, stdin=PIPE, stdout=DEVNULL, stderr=DEVNULL, start_new_session=True
+    )
+    shell.wait()
+    assert shell.stdin is not None
+    return shell.stdin
 
 
 def _write(path: Path, frames: np.ndarray) -> torch.Tensor:
@@ -72,8 +102,8 @@ def _write(path: Path, frames: np.ndarray) -> torch.Tensor:
     return torch.from_file(str(path), True, frames.size, dtype=torch.uint8).view(frames.shape)
 
 
-def _forget(key: int, owner: int) -> None:
-    if (path := _files.pop(key)) and os.getpid() == owner:  # a fork must leave the files alone
+def _forget(path: Path, owner: int) -> None:
+    if os.getpid() == owner:  # a fork must leave the files alone
         _unlink(path)
 
 
@@ -101,11 +131,11 @@ def _send(
     precomputed_hash: int | None = None,
     **options: Any,
 ) -> Any:
-    if id(tensor) not in _files:
+    if not isinstance(tensor, Outgoing):
         return original(tensor, precomputed_hash, **options)
     if tensor.nbytes < _SMALLEST_SHARED:
         return tensor
-    if path := _files[id(tensor)]:
+    if path := tensor.file:
         link = path.with_name(f"{path.name}_{uuid.uuid4().hex[:12]}")
         with contextlib.suppress(OSError):
             os.link(path, link)

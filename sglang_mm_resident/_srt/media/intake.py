@@ -1,0 +1,131 @@
+"""From a request's sources to its pixels, within limits that protect its neighbours."""
+
+import asyncio
+import functools
+import os
+import traceback
+from collections.abc import Awaitable, Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+from sglang.srt.multimodal.cache import MultimodalPreprocessCache, parse_content_hash
+
+from sglang_mm_resident._errors import Refusal
+from sglang_mm_resident._srt import status
+from sglang_mm_resident._srt.media import downloads
+from sglang_mm_resident._srt.media.sources import Source
+from sglang_mm_resident._srt.media.transport import SharedPixels
+from sglang_mm_resident._vision import files, tasks
+from sglang_mm_resident._vision.library import Library, Media, Unseen, key_of
+from sglang_mm_resident._vision.options import layered
+from sglang_mm_resident._vision.recipe import Recipe
+
+# As SGLang 1.0.1 has it. 0.5.23 has no such limit.
+MAX_FILE_BYTES = 1280 << 20
+
+_DECODED = status.Counter("media.decoded", "Image and video files decoded")
+_BY_HASH = status.Counter("media.found_by_hash", "Images and clips served from a hash, unread")
+
+Result = TypeVar("Result")
+
+
+class Intake:
+    def __init__(
+        self,
+        recipes: Mapping[str, Recipe],
+        *,
+        max_tokens: int,
+        cache_bytes: int,
+        threads: int,
+        trusts_hashes: bool,
+    ) -> None:
+        self.recipes, self._max_tokens, self._trusts_hashes = recipes, max_tokens, trusts_hashes
+        self._threads = ThreadPoolExecutor(threads, "mm_resident-decode")
+        # One request gets half the threads at most, and more than the cores would gain nothing.
+        self._width = max(min(threads // 2, len(os.sched_getaffinity(0))), 1)
+        self._downloads, self._shared = downloads.Downloads(), SharedPixels()
+        new_cache = functools.partial(MultimodalPreprocessCache, cache_bytes)
+        self.library = Library(new_cache, self._threads, self._shared.share, _DECODED.add)
+        _DECODED.add(0)
+        _BY_HASH.add(0)
+
+    def in_thread(self, work: Callable[..., Result], *args: Any) -> asyncio.Future[Result]:
+        return tasks.in_thread(self._threads, work, *args)
+
+    async def load(
+        self,
+        sources: list[Source],
+        request: Any,
+        prompt: asyncio.Future[Any],
+        watch: Callable[[], Awaitable[None]],
+    ) -> list[Media]:
+        """Nothing is fetched or decoded unless `prompt` succeeds, nor after `watch` raises."""
+        found: list[Any] = [None] * len(sources)
+        tokens = size = 0
+
+        async def identify(index: int) -> None:
+            nonlocal tokens, size
+            if prompt.done():
+                prompt.result()
+            source = sources[index]
+            run: Any = self._downloads.run if source.is_remote else self.in_thread
+            found[index], read = await run(self._identify, source, request)
+            if read is None:
+                _BY_HASH.add()
+            tokens, size = tokens + found[index].tokens, size + (read or 0)
+            self._require_within_limits(tokens, size)
+
+        async def decode(index: int) -> None:
+            found[index] = await self.library.load(found[index])
+
+        remote = any(source.is_remote for source in sources)
+        try:
+            if remote:
+                await prompt
+            width = downloads.PER_REQUEST if remote else self._width
+            await tasks.each(identify, range(len(sources)), width, watch)
+            await prompt
+            unseen = [index for index, media in enumerate(found) if isinstance(media, Unseen)]
+            await tasks.each(decode, unseen, self._width, watch)
+            return found
+        except BaseException as error:
+            prompt.cancel()
+            # The error's frames would keep the files alive, in reference cycles.
+            found[:] = [None] * len(found)
+            traceback.clear_frames(error.__traceback__)
+            raise
+
+    def close(self) -> None:
+        self._downloads.close()
+        self._shared.close()
+        self._threads.shutdown(wait=False)
+
+    def _identify(self, source: Source, request: Any) -> tuple[Media | Unseen, int | None]:
+        """With the bytes read, if any. A URL or path is read each time: it may have changed."""
+        recipe, given = self.recipes[source.modality], getattr(request, "mm_processor_kwargs", None)
+        options = layered(recipe.defaults, source.modality, given, source.options)
+        tenant = getattr(request, "cache_salt", None), getattr(request, "extra_key", None)
+        with files.reading(source.name):
+            if source.claimed and self._trusts_hashes:
+                key = key_of(parse_content_hash(source.claimed), recipe, options, tenant)
+                if known := self.library.get(key):
+                    return known, None
+            if source.claimed and not source.data:
+                trusted = "it is not in the cache, under this salt and these options"
+                untrusted = "a hash alone needs SGLang 1.0.1's --trust-mm-content-hashes"
+                cause = trusted if self._trusts_hashes else untrusted
+                raise Refusal("unknown_hash", f"{cause}. Send the file.")
+            data, digest = source.read()
+            key = key_of(digest, recipe, options, tenant)
+            media = self.library.get(key) or Unseen.of(source.name, key, data, recipe, options)
+            return media, len(data) if isinstance(data, bytes) else 0
+
+    def _require_within_limits(self, tokens: int, size: int) -> None:
+        if tokens > self._max_tokens:
+            raise Refusal(
+                "limit",
+                f"The request's media takes at least {tokens} tokens, more than the model's "
+                f"context length ({self._max_tokens} tokens).",
+            )
+        if size > MAX_FILE_BYTES:
+            raise Refusal("limit", f"The request's files exceed {MAX_FILE_BYTES >> 20:,} MiB.")
