@@ -24,8 +24,9 @@ from .harness.signals import unwind_on_signals
 
 # Attention is quadratic, so even a linear media path costs a little more for each image.
 MOST_GROWTH = 1.5
-# Every image is served at 4 tokens, so that the model's own time stays small.
-_SIZES = '{"image": {"min_pixels": 3136, "max_pixels": 3136}}'
+_CONTEXT = 16384
+# Every image is served as one token, so that the model's own time stays small.
+_SIZES = '{"image": {"min_pixels": 784, "max_pixels": 784}}'
 
 
 class Load(NamedTuple):
@@ -88,11 +89,14 @@ def main() -> None:
     parser.add_argument("--check", action="store_true", help="exit with 1 if ours is not linear")
     parser.add_argument("--no-stock", action="store_true", help="measure only our server")
     args = parser.parse_args()
-    flags = ["--max-total-tokens", "32768", "--mm-process-config", _SIZES]
+    flags = ["--max-total-tokens", str(_CONTEXT), "--mm-process-config", _SIZES]
     flags += [] if torch.cuda.is_available() else ["--device", "cpu"]
     seconds, serials = {}, itertools.count()
     with tempfile.TemporaryDirectory() as directory:
         model = checkpoint.build(Path(directory))
+        config = json.loads((model / "config.json").read_text())
+        config["text_config"]["max_position_embeddings"] = _CONTEXT
+        (model / "config.json").write_text(json.dumps(config))
         for name in ("stock", "ours")[args.no_stock :]:
             with serve(model, flags, stock=name == "stock", progress=True) as server:
                 print(f"{name:5} {'requests x images':26} time, ms  peak, MB  longest hold, ms")
