@@ -42,6 +42,7 @@ class RunnerCounters(NamedTuple):
     encoded_tokens: Callable[[int], None]
     hits: Callable[[int], None]
     evictions: Callable[[int], None]
+    encoded_again: Callable[[int], None]
     store_bytes: Callable[[int], None]
 
 
@@ -173,6 +174,7 @@ class VisionRunner:
 
     def _keep(self, key: PieceKey, rows: torch.Tensor) -> torch.Tensor:
         self.counters.encoded_tokens(len(rows))
+        self.counters.encoded_again(int((self, key) in self.store.evicted))
         self.counters.evictions(self.store.put((self, key), rows, frame=key.video))
         self.counters.store_bytes(self.store.bytes)
         return rows

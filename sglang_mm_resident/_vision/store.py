@@ -5,6 +5,8 @@ from collections.abc import Hashable
 
 import torch
 
+_EVICTIONS_REMEMBERED = 4096
+
 
 class EmbeddingStore:
     """Drops the least recently used first. Frames get at most half, so no clip empties it.
@@ -18,6 +20,7 @@ class EmbeddingStore:
         self.bytes = self._frame_bytes = 0
         self._entries: OrderedDict[Hashable, torch.Tensor] = OrderedDict()
         self._frames: OrderedDict[Hashable, None] = OrderedDict()
+        self.evicted: OrderedDict[Hashable, None] = OrderedDict()  # the latest
 
     def __contains__(self, key: Hashable) -> bool:
         return key in self._entries
@@ -41,6 +44,7 @@ class EmbeddingStore:
             self._drop(next(iter(self._entries)))
         evicted = before - len(self._entries)
         self._entries[key] = embedding
+        self.evicted.pop(key, None)
         self.bytes += size
         if frame:
             self._frames[key] = None
@@ -50,11 +54,15 @@ class EmbeddingStore:
     def clear(self) -> None:
         self._entries.clear()
         self._frames.clear()
+        self.evicted.clear()
         self.bytes = self._frame_bytes = 0
 
     def _drop(self, key: Hashable) -> None:
         size = self._entries.pop(key).nbytes
         self.bytes -= size
+        self.evicted[key] = None
+        if len(self.evicted) > _EVICTIONS_REMEMBERED:
+            self.evicted.popitem(last=False)
         if key in self._frames:
             del self._frames[key]
             self._frame_bytes -= size

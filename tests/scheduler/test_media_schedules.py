@@ -197,6 +197,14 @@ def test_a_paused_piece_is_finished_by_its_step_and_dropped_by_a_flush(rig, fron
         assert status.counts["tower.calls"] == calls
 
 
+def test_encoding_what_was_evicted_is_counted(rig, front, vision):
+    vision.store.budget //= 2  # room for one of these
+    first, second = (pieces_in(vision, front, Prompt(image, "?")) for image in MEDIA[:2])
+    for pieces, again in ((first, 0), (second, 0), (first, 1)):
+        vision.encode(pieces)
+        assert status.counts["media.encoded_again"] == again
+
+
 def test_pieces_that_fit_the_budget_share_one_call(rig, front, vision):
     pieces = pieces_in(vision, front, Prompt(MEDIA[4], "?"))
     assert not vision.advance(pieces, 2.5 * vision.work(pieces[0]))

@@ -15,6 +15,7 @@ def test_the_least_recently_used_goes_first():
     store.get("a")
     assert store.put("d", entry(20), frame=False) == 2
     assert [key for key in "abcd" if store.get(key) is not None] == ["a", "d"]
+    assert list(store.evicted) == ["b", "c"]
 
 
 @given(st.lists(st.tuples(st.integers(0, 12), st.integers(1, 120), st.booleans()), max_size=40))

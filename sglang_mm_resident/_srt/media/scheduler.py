@@ -29,6 +29,7 @@ _COUNTERS = RunnerCounters(
     status.Counter("media.encoded_tokens", "Tokens out of the vision tower").add,
     status.Counter("media.store_hits", "Images and frames whose embedding was in the store").add,
     status.Counter("media.store_evictions", "Embeddings evicted from the store").add,
+    status.Counter("media.encoded_again", "Images and frames encoded again after eviction").add,
     status.Level("media.store_bytes", "Bytes of embeddings in the store").set,
 )
 
