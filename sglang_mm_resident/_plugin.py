@@ -13,11 +13,11 @@ import yaml
 
 from sglang_mm_resident import _switches
 from sglang_mm_resident._errors import LaunchError, not_installed
+from sglang_mm_resident._switches import CPU_PLATFORM
 
 logger = logging.getLogger(__name__)
 
 NAME = "mm_resident"
-CPU_PLATFORM = "mm_resident_cpu"
 
 
 def register() -> None:

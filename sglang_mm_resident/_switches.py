@@ -5,6 +5,8 @@ import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+CPU_PLATFORM = "mm_resident_cpu"  # as a value of SGLANG_PLATFORM
+
 _WORDS = dict.fromkeys(("1", "true", "on", "yes", "y"), True)
 _WORDS |= dict.fromkeys(("0", "false", "off", "no", "n"), False)
 
@@ -81,8 +83,11 @@ def every() -> tuple[Switch | Number | File, ...]:
 
 
 def values() -> dict[str, bool | int | str | None]:
-    """Raises ValueError for the first that has no valid value."""
-    return {switch.variable: switch.value for switch in every()}
+    """What was asked for, or None. Raises ValueError for the first that has no valid value."""
+    return {
+        switch.variable: switch.value if os.environ.get(switch.variable, "").strip() else None
+        for switch in every()
+    }
 
 
 def misspelt() -> Iterator[tuple[str, str]]:

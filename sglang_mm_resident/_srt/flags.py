@@ -5,19 +5,17 @@ from typing import Any
 
 from sglang_mm_resident._errors import not_installed
 
-# Each supported version lacks some of these.
-_NOT_IN_EVERY_VERSION = frozenset(
-    {
-        "enable_pdmux",
-        "enable_kv_cache_sharding",
-        "training_free_loop",
-        "enable_token_space_processor",
-    }
-)
+_ONLY_IN_0 = ("enable_pdmux",)
+_ONLY_IN_1 = ("training_free_loop", "enable_token_space_processor")
+
+
+def is_sglang_1(config: Any) -> bool:
+    """For the launcher, which must not import `compat` before the flags are resolved."""
+    return any(hasattr(config, name) for name in _ONLY_IN_1)
 
 
 def value(config: Any, name: str) -> Any:
-    if not hasattr(config, name) and name not in _NOT_IN_EVERY_VERSION:
+    if not hasattr(config, name) and name not in (*_ONLY_IN_0, *_ONLY_IN_1):
         raise not_installed(f"it has no flag {spelt(name)}")
     return getattr(config, name, None)
 

@@ -1,5 +1,7 @@
 """Installs our hooks through SGLang's registry, and proves that each one took hold."""
 
+import contextlib
+import functools
 import inspect
 import pkgutil
 from collections.abc import Callable, Iterable
@@ -9,6 +11,8 @@ from typing import Any
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
 from sglang_mm_resident._errors import not_installed
+
+_VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 
 
 @dataclass(frozen=True)
@@ -35,13 +39,40 @@ class Seam:
             return f"{self.target} does not exist ({error})"
         if isinstance(self.hook, type):
             hooked = issubclass(current, self.hook)
-            absent = [name for name in self.uses if not hasattr(self.hook.__base__, name)]
+            base = self.hook.__base__
+            absent = [name for name in self.uses if not hasattr(base, name)]
+            overrides = (name for name in self.uses if name in vars(self.hook))
+            calls = {f".{n}": (getattr(self.hook, n), getattr(base, n, None)) for n in overrides}
         else:
             hooked = _wraps(current, self.hook)
             absent = [n for n in self.uses if n not in inspect.signature(current).parameters]
+            calls = {"": (functools.partial(self.hook, None), current)}
         if absent:
             return f"{self.target} has no {', '.join(absent)}"
-        return None if hooked else f"{self.target} was not hooked"
+        if not hooked:
+            return f"{self.target} was not hooked"
+        for name, (ours, theirs) in calls.items():
+            if callable(theirs) and not _takes(ours, signature := _signature(theirs)):
+                return f"{self.target}{name} now takes ({', '.join(signature.parameters)})"
+        return None
+
+
+def _signature(function: Any) -> inspect.Signature:
+    """A hook on a class method is given the class too."""
+    return inspect.signature(getattr(function, "__func__", function))
+
+
+def _takes(hook: Callable[..., Any], target: inspect.Signature) -> bool:
+    """Whether the hook can be given every parameter, and gets each that it names by that name."""
+    given = [p for p in target.parameters.values() if p.kind not in _VARIADIC]
+    names, ours = [p.name for p in given], _signature(hook)
+    for split in range(sum(p.kind is not p.KEYWORD_ONLY for p in given) + 1):
+        with contextlib.suppress(TypeError):
+            bound = ours.bind(*names[:split], **{name: name for name in names[split:]})
+            named = (n for n in names if n in bound.arguments)
+            if all(bound.arguments[n] == n or ours.parameters[n].kind in _VARIADIC for n in named):
+                return True
+    return False
 
 
 def _wraps(function: Any, hook: Callable[..., Any]) -> bool:

@@ -7,7 +7,7 @@ import torch
 from sglang.srt.model_executor.runner import prefill_cuda_graph_runner as stock
 
 from sglang_mm_resident._srt import compat
-from sglang_mm_resident._srt.mixed import deepstack
+from sglang_mm_resident._srt.fixes import prefill_deepstack as deepstack
 
 HIDDEN, LEVELS, TOKENS = 4, 3, 8
 

@@ -5,6 +5,8 @@ import zmq
 from sglang.srt.managers.scheduler_components import request_receiver
 
 from sglang_mm_resident._srt.mixed import intake
+from sglang_mm_resident._srt.mixed.pace import Pace
+from sglang_mm_resident._srt.state import STATE
 
 pytestmark = pytest.mark.parametrize("rig", ["torch"], indirect=True)
 BURST = list(range(10))
@@ -49,5 +51,5 @@ def test_with_no_stream_a_burst_is_read_whole(rig, monkeypatch):
 def test_without_mixed_steps_a_burst_is_read_whole(rig, monkeypatch):
     rig.decoding((5,))
     assert rig.step().forward_mode.is_decode()
-    monkeypatch.setattr(intake, "_paced", False)
+    monkeypatch.delitem(STATE._parts, Pace)
     assert polls(rig, monkeypatch, 5) == [10]

@@ -7,7 +7,8 @@ import torch
 
 from sglang_mm_resident._srt import status
 from sglang_mm_resident._srt.compat import MultimodalInputs
-from sglang_mm_resident._srt.mixed.budget import StepAdder
+from sglang_mm_resident._srt.mixed.pace import Pace
+from sglang_mm_resident._srt.state import STATE
 from tests.scheduler.formula import Grid, prompt_positions
 
 STEP, IDLE_CHUNK = 24, 200
@@ -27,7 +28,7 @@ def rig(started, monkeypatch):
 
     monkeypatch.setattr(started, "_forward", without_media)
     monkeypatch.setattr(started.scheduler, "chunked_prefill_size", IDLE_CHUNK)
-    monkeypatch.setattr(started.runner.mm_resident_pace, "adder", StepAdder.sized(STEP))
+    monkeypatch.setattr(STATE.get(Pace), "step_tokens", STEP)
     with torch.no_grad():
         yield started
         started.clear()
@@ -76,7 +77,7 @@ def test_decode_rows_count_against_the_step(rig):
 
 def test_prompts_keep_half_a_step_however_many_decode(rig, monkeypatch):
     rig.decoding(*[(3,)] * 9)
-    monkeypatch.setattr(rig.runner.mm_resident_pace, "adder", StepAdder.sized(8))
+    monkeypatch.setattr(STATE.get(Pace), "step_tokens", 8)
     admit(rig, 10)
     assert pieces(rig) == [[4], [4], [2]]
 

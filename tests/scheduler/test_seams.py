@@ -5,7 +5,7 @@ from sglang.srt.managers import mm_utils
 from sglang.srt.model_executor import forward_batch_info, model_runner
 
 from sglang_mm_resident._errors import LaunchError
-from sglang_mm_resident._srt import positions, seams, worker
+from sglang_mm_resident._srt import flags, positions, seams, worker
 from sglang_mm_resident._srt.front import launch
 from sglang_mm_resident.kernels._positions import launch as kernels
 
@@ -57,3 +57,22 @@ def test_wrong_position_kernel_stops_the_launch(started, monkeypatch, kernel):
     monkeypatch.setattr(kernels, kernel, lambda *args: right(*args).roll(1, 1))
     with pytest.raises(LaunchError, match="SGLANG_MM_RESIDENT=0"):
         positions.check.check(9, started.device)
+
+
+@pytest.mark.parametrize(
+    "target",
+    [
+        lambda mrope_positions, output_ids_len, device=None: None,
+        lambda output_ids_len, mrope_positions: None,
+    ],
+    ids=["a new parameter", "another order"],
+)
+def test_a_changed_signature_stops_the_launch(started, monkeypatch, target):
+    monkeypatch.setattr(getattr(mm_utils, RETRACTION), "__wrapped__", target)
+    with pytest.raises(LaunchError, match=f"{RETRACTION} now takes"):
+        launch.require_worker_seams()
+
+
+def test_a_renamed_flag_is_not_taken_as_unset(started):
+    with pytest.raises(LaunchError, match="no flag --enable-laura"):
+        flags.first_set(started.runner.server_args, ["model_path", "enable_laura"])

@@ -8,6 +8,8 @@ from sglang.srt.mem_cache import allocation
 
 from sglang_mm_resident._srt import compat
 from sglang_mm_resident._srt.mixed import stalls
+from sglang_mm_resident._srt.mixed.pace import Pace
+from sglang_mm_resident._srt.state import STATE
 
 
 def test_the_request_table_is_written_from_aligned_slots(rig, monkeypatch):
@@ -51,9 +53,12 @@ def test_only_the_newest_sglang_keeps_its_small_copy(started):
         (256, 512, True, True, 4, 4),
     ],
 )
-def test_attention_is_not_split_over_many_slots(tokens, slots, full, paced, given, captured):
+def test_attention_is_not_split_over_many_slots(
+    tokens, slots, full, paced, given, captured, monkeypatch
+):
+    monkeypatch.setitem(STATE._parts, Pace, Pace(256) if paced else None)
     backend, seen = SimpleNamespace(num_splits=given), []
-    runner = SimpleNamespace(attn_backend=backend, **{"mm_resident_pace": None} if paced else {})
+    runner = SimpleNamespace(attn_backend=backend)
     graphs = SimpleNamespace(model_runner=runner, _is_full_backend=full, _capture_req_slots=slots)
     stalls._capture_unsplit(lambda *_: seen.append(backend.num_splits), graphs, tokens)
     assert (seen, backend.num_splits) == ([captured], given)

@@ -12,7 +12,7 @@ from sglang.srt.platforms.device_mixin import PlatformEnum
 from sglang.srt.platforms.interface import SRTPlatform
 
 from sglang_mm_resident._errors import LaunchError
-from sglang_mm_resident._plugin import CPU_PLATFORM
+from sglang_mm_resident._switches import CPU_PLATFORM
 
 _DEFAULTS = {
     "mm_attention_backend": "sdpa",

@@ -6,24 +6,21 @@ The launcher imports `settings` before SGLang's model code may load, so the rest
 from typing import Any
 
 from sglang_mm_resident._srt import status
-from sglang_mm_resident._srt.mixed import settings
+from sglang_mm_resident._srt.mixed import rules, settings
 from sglang_mm_resident._srt.seams import Seam
 from sglang_mm_resident._switches import MIXED
 
 
 def seams() -> list[Seam]:
-    from sglang_mm_resident._srt.mixed import deepstack, intake, stalls, steps
+    from sglang_mm_resident._srt.mixed import intake, stalls, steps
 
-    switched = (steps, intake, stalls) if MIXED.on else ()
-    return [seam for part in (deepstack, *switched) for seam in part.seams()]
+    return [*steps.seams(), *intake.seams(), *stalls.seams()] if MIXED.on else []
 
 
 def prepare(runner: Any) -> None:
-    from sglang_mm_resident._srt.mixed import intake, steps
+    from sglang_mm_resident._srt.mixed import steps
 
     if runner.is_draft_worker:
         return
-    reason = settings.why_not_in_worker(runner.server_args)
-    if status.decide("mixed", reason, log=MIXED.asked_for):
-        steps.start(runner, settings.step_tokens(runner.server_args))
-        intake.start()
+    if status.decide("mixed", rules.why_not_resolved(runner.server_args), log=MIXED.asked_for):
+        steps.start(settings.step_tokens(runner.server_args))

@@ -4,6 +4,9 @@ from typing import Any
 
 from sglang.srt.managers.scheduler import AddReqResult, PrefillAdder
 
+from sglang_mm_resident._srt.mixed.pace import Pace
+from sglang_mm_resident._srt.state import STATE
+
 
 class StepAdder(PrefillAdder):
     """Bounds a step's tokens, and the image tokens that it sends through the vision tower.
@@ -12,16 +15,13 @@ class StepAdder(PrefillAdder):
     step's tokens alone would let one step start two large images.
     """
 
-    step_tokens: int
     rem_chunk_tokens: int
-
-    @classmethod
-    def sized(cls, step_tokens: int) -> type:
-        return type(cls.__name__, (cls,), {"step_tokens": step_tokens})
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self._tower_tokens = 0
+        pace = STATE.get(Pace)
+        assert pace is not None
+        self.step_tokens, self._tower_tokens = pace.step_tokens, 0
         self._paced = has_decoders(self.running_batch)
         if self._paced:
             # Prompts keep half a step, however many requests decode.

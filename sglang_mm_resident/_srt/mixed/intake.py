@@ -8,13 +8,12 @@ from collections.abc import Callable
 from time import perf_counter
 from typing import Any
 
+from sglang_mm_resident._srt.mixed.pace import Pace
 from sglang_mm_resident._srt.seams import Seam
+from sglang_mm_resident._srt.state import STATE
 
 # A few requests with images, which is more than a step can prefill, or dozens with only text.
 SECONDS_A_STEP = 0.003
-
-_paced = False
-_began = 0.0
 
 
 def seams() -> list[Seam]:
@@ -22,17 +21,12 @@ def seams() -> list[Seam]:
     return [Seam(f"{receiver}.recv_limit_reached", _out_of_time, uses=("num_recv_reqs",))]
 
 
-def start() -> None:
-    global _paced
-    _paced = True
-
-
 def _out_of_time(original: Callable[..., bool], receiver: Any, num_recv_reqs: int) -> bool:
-    global _began
-    if not num_recv_reqs:
-        _began = perf_counter()
-    elif _paced and perf_counter() - _began > SECONDS_A_STEP and _streams(receiver):
-        return True
+    if pace := STATE.get(Pace):
+        if not num_recv_reqs:
+            pace.reading_since = perf_counter()
+        elif perf_counter() - pace.reading_since > SECONDS_A_STEP and _streams(receiver):
+            return True
     return original(receiver, num_recv_reqs)
 
 

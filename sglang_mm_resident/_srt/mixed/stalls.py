@@ -6,7 +6,9 @@ from typing import Any
 import torch
 
 from sglang_mm_resident._srt import compat
+from sglang_mm_resident._srt.mixed.pace import Pace
 from sglang_mm_resident._srt.seams import Seam
+from sglang_mm_resident._srt.state import STATE
 
 # A graph's tokens times its request slots. At this size, joining split attention takes an H200
 # about 13 us a layer; at 256 tokens and 512 slots it takes 200, which is most of the step.
@@ -29,7 +31,7 @@ def _capture_unsplit(original: Callable[..., None], graphs: Any, size: int, **op
     backend = getattr(runner.attn_backend, "prefill_backend", runner.attn_backend)
     costly = graphs._is_full_backend and size * graphs._capture_req_slots > _MOST_SPLIT_CELLS
     chooses = getattr(backend, "num_splits", None) == 0
-    if not (costly and chooses and hasattr(runner, "mm_resident_pace")):
+    if not (costly and chooses and STATE.get(Pace)):
         return original(graphs, size, **options)
     backend.num_splits = 1
     try:

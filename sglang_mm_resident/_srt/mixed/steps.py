@@ -1,24 +1,19 @@
 """The scheduler's side of mixed steps: it paces prefill, and counts what ran."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 from sglang.srt.managers.schedule_batch import NextBatchPlan
 
 from sglang_mm_resident._srt import status
 from sglang_mm_resident._srt.mixed.budget import StepAdder, has_decoders
+from sglang_mm_resident._srt.mixed.pace import Pace
 from sglang_mm_resident._srt.seams import Seam
+from sglang_mm_resident._srt.state import STATE
 
 _REPLAYED = status.Counter("mixed.replayed_steps", "Mixed steps replayed from a CUDA graph")
 _EAGER = status.Counter("mixed.eager_steps", "Mixed steps that ran with no graph")
 _UNMIXED = status.Counter("mixed.unmixed_steps", "Prefill steps that decoding requests sat out")
-
-
-@dataclass
-class Pace:
-    adder: type
-    owes_decode: bool = False
 
 
 def seams() -> list[Seam]:
@@ -36,25 +31,20 @@ def seams() -> list[Seam]:
     ]
 
 
-def start(runner: Any, step_tokens: int) -> None:
-    runner.mm_resident_pace = Pace(StepAdder.sized(step_tokens))
+def start(step_tokens: int) -> None:
+    STATE.put(Pace(step_tokens))
     status.facts["mixed.step_tokens"] = str(step_tokens)  # a number would be summed over ranks
     for counter in (_REPLAYED, _EAGER, _UNMIXED):
         counter.add(0)
 
 
-def _pace_of(scheduler: Any) -> Pace | None:
-    return getattr(scheduler.tp_worker.model_runner, "mm_resident_pace", None)
-
-
 def _adder(original: Callable[..., Any], scheduler: Any) -> Any:
-    pace = _pace_of(scheduler)
-    return pace.adder if pace else original(scheduler)
+    return StepAdder if STATE.get(Pace) else original(scheduler)
 
 
 def _take_turns(original: Callable[..., Any], scheduler: Any, running_batch: Any) -> Any:
-    """SGLang cannot mix log-probs or beams, so there a decode step follows each piece."""
-    pace = _pace_of(scheduler)
+    """SGLang cannot mix log-probs, beams or drafts, so there a decode step follows each piece."""
+    pace = STATE.get(Pace)
     if pace is None:
         return original(scheduler, running_batch)
     owed, pace.owes_decode = pace.owes_decode, False
@@ -69,7 +59,7 @@ def _take_turns(original: Callable[..., Any], scheduler: Any, running_batch: Any
 
 
 def _count(original: Callable[..., Any], scheduler: Any, batch: Any, *args: Any, **kw: Any) -> Any:
-    counted = batch.forward_mode.is_mixed() and _pace_of(scheduler)
+    counted = batch.forward_mode.is_mixed() and STATE.get(Pace)
     result = original(scheduler, batch, *args, **kw)
     if counted:
         (_REPLAYED if result.can_run_cuda_graph else _EAGER).add()
@@ -81,7 +71,7 @@ def _hide_decode_media(
 ) -> None:
     """Stock would walk each decode row's images, to find that none is in this step."""
     original(forward_batch, model_runner, batch)
-    mixed = batch.forward_mode.is_mixed() and hasattr(model_runner, "mm_resident_pace")
+    mixed = batch.forward_mode.is_mixed() and STATE.get(Pace)
     if mixed and batch.decoding_reqs and forward_batch.mm_inputs:
         rows = len(batch.decoding_reqs)
         forward_batch.mm_inputs = forward_batch.mm_inputs[:-rows] + [None] * rows
