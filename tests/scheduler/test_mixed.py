@@ -9,6 +9,7 @@ from sglang_mm_resident._srt import status
 from sglang_mm_resident._srt.compat import MultimodalInputs
 from sglang_mm_resident._srt.mixed.pace import Pace
 from sglang_mm_resident._srt.state import STATE
+from sglang_mm_resident._vision.runner import VisionRunner
 from tests.scheduler.formula import Grid, prompt_positions
 
 STEP, IDLE_CHUNK = 24, 200
@@ -26,6 +27,7 @@ def rig(started, monkeypatch):
         forward_batch.mm_inputs = None
         return forward(forward_batch, *args, **kwargs)
 
+    monkeypatch.delitem(STATE._parts, VisionRunner)
     monkeypatch.setattr(started, "_forward", without_media)
     monkeypatch.setattr(started.scheduler, "chunked_prefill_size", IDLE_CHUNK)
     monkeypatch.setattr(STATE.get(Pace), "step_tokens", STEP)

@@ -46,7 +46,7 @@ def test_the_switch_needs_no_flag(resolve, shape):
     args, config = resolve("--model-path", shape("qwen3-vl-8b"), prefill_decode_interval=22)
     graphs = config.cuda_graph_config.prefill
     assert (config.enable_mixed_chunk, config.prefill_decode_interval) == (True, 0)
-    assert (config.chunked_prefill_size, settings.step_tokens(args)) == (8192, 1536)
+    assert (config.chunked_prefill_size, settings.step_limits(args)[0]) == (8192, 1536)
     assert (graphs.backend, graphs.full_prefill_max_req) == ("full", 256)
     assert graphs.bs == [8, 16, 32, *range(64, 1537, 64)]
 
@@ -118,7 +118,7 @@ def test_the_users_flag_wins_with_a_log_line(resolve, flags, step, backend, inte
     lines = []
     monkeypatch.setattr(settings.logger, "warning", lambda text, kept: lines.append(kept))
     args, config = resolve(*flags)
-    assert settings.step_tokens(args) == step
+    assert settings.step_limits(args)[0] == step
     assert config.cuda_graph_config.prefill.backend == backend
     assert config.prefill_decode_interval == interval
     assert len(lines) == 1

@@ -7,9 +7,15 @@ from sglang_mm_resident._srt.seams import Seam
 
 # Imported only in a scheduler process, as they pull in much of SGLang.
 def seams() -> list[Seam]:
-    from sglang_mm_resident._srt.fixes import draft_media, embedding_flush, video_frame_attention
+    from sglang_mm_resident._srt.fixes import (
+        draft_media,
+        embedding_flush,
+        prefill_deepstack,
+        video_frame_attention,
+    )
 
-    return [*draft_media.seams(), *embedding_flush.seams(), *video_frame_attention.seams()]
+    fixes = draft_media, embedding_flush, prefill_deepstack, video_frame_attention
+    return [seam for fix in fixes for seam in fix.seams()]
 
 
 def prepare(runner: Any) -> None:

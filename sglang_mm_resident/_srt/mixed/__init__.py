@@ -23,4 +23,4 @@ def prepare(runner: Any) -> None:
     if runner.is_draft_worker:
         return
     if status.decide("mixed", rules.why_not_resolved(runner.server_args), log=MIXED.asked_for):
-        steps.start(settings.step_tokens(runner.server_args))
+        steps.start(*settings.step_limits(runner.server_args))

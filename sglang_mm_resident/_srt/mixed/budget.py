@@ -1,15 +1,42 @@
 """How much prefill one step may take while other requests wait for their next token."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from sglang.srt.managers.scheduler import AddReqResult, PrefillAdder
 
 from sglang_mm_resident._srt.mixed.pace import Pace
 from sglang_mm_resident._srt.state import STATE
+from sglang_mm_resident._vision.runner import Piece, VisionRunner
+
+
+class Load(NamedTuple):
+    """What an image, or a step of a clip, asks of the vision tower."""
+
+    first: int  # the index of its first token
+    work: float  # 0 if its embedding is at hand
+    spread: Piece | None = None  # set if it is encoded over several steps, before its prefill
+
+
+def loads(req: Any, start: int, tokens: int, pace: Pace) -> list[Load]:
+    """Those in a range of the request's prompt, in order."""
+    if req.multimodal_inputs is None:
+        return []
+    items, stop = req.multimodal_inputs.mm_items, start + tokens
+    if (vision := STATE.get(VisionRunner)) is None:
+        spans = sorted(span for item in items for span in item.offsets)
+        return [Load(first, last + 1 - first) for first, last in spans if start <= first < stop]
+    pieces = sorted(vision.pieces(items, start, stop), key=lambda piece: piece.first)
+    work = {piece.key: vision.work(piece) for piece in vision.missing(pieces)}
+    found = []
+    for piece in pieces:
+        cost = work.pop(piece.key, 0)
+        large = vision.runs_ahead and cost > pace.tower_work
+        found.append(Load(piece.first, cost, piece if large else None))
+    return found
 
 
 class StepAdder(PrefillAdder):
-    """Bounds a step's tokens, and the image tokens that it sends through the vision tower.
+    """Bounds a step's tokens, and its work in the vision tower.
 
     The tower encodes a whole image in the step that reaches its first token, so a bound on the
     step's tokens alone would let one step start two large images.
@@ -19,13 +46,12 @@ class StepAdder(PrefillAdder):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        pace = STATE.get(Pace)
-        assert pace is not None
-        self.step_tokens, self._tower_tokens = pace.step_tokens, 0
-        self._paced = has_decoders(self.running_batch)
-        if self._paced:
+        self._tower_work = 0.0
+        self._pace = STATE.get(Pace) if has_decoders(self.running_batch) else None
+        if self._pace:
             # Prompts keep half a step, however many requests decode.
-            room = max(self.step_tokens - self.running_batch.batch_size(), self.step_tokens // 2)
+            step = self._pace.step_tokens
+            room = max(step - self.running_batch.batch_size(), step // 2)
             self.rem_chunk_tokens = min(self.rem_chunk_tokens, max(room, self.page_size))
 
     def add_chunked_req(self, req: Any, *args: Any, **kwargs: Any) -> Any:
@@ -39,21 +65,18 @@ class StepAdder(PrefillAdder):
 
     def _reserve_tower(self, req: Any, done: int) -> bool:
         """Ends the chunk before the first image that does not fit. False if none of them fits."""
-        if not self._paced or req.multimodal_inputs is None:
+        if not (pace := self._pace):
             return True
-        spans = sorted(span for item in req.multimodal_inputs.mm_items for span in item.offsets)
-        before = self._tower_tokens
-        for first, last in spans:
-            if not done <= first < done + self.rem_chunk_tokens:
-                continue
-            tokens = self._tower_tokens + last + 1 - first
-            # An image above the limit gets a step's tower to itself.
-            if tokens > self.step_tokens and self._tower_tokens:
-                if self._tower_tokens == before:
+        for index, load in enumerate(loads(req, done, self.rem_chunk_tokens, pace)):
+            # An image above the limit that cannot be spread gets a step's tower to itself.
+            crowds = 0 < self._tower_work > pace.step_tokens - load.work and load.work
+            if load.spread or crowds:
+                if not index:
+                    pace.spreading = load.spread
                     return False
-                self.rem_chunk_tokens = max(first - done, self.page_size)
+                self.rem_chunk_tokens = max(load.first - done, self.page_size)
                 break
-            self._tower_tokens = tokens
+            self._tower_work += load.work
         return True
 
 

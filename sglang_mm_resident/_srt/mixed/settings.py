@@ -23,10 +23,11 @@ def register() -> None:
         register_resolution_hook("handle_model_capability_adjustments")(_resolve)
 
 
-def step_tokens(server_args: Any) -> int:
-    """The most tokens in a mixed step: those of the largest prefill graph."""
+def step_limits(server_args: Any) -> tuple[int, int]:
+    """The most tokens in a step, which are those of the largest graph, and the most tower work."""
     config = overrides.resolving_view(server_args)
-    return min(max(config.cuda_graph_config.prefill.bs), config.chunked_prefill_size)
+    chunk = config.chunked_prefill_size
+    return min(max(config.cuda_graph_config.prefill.bs), chunk), sizes.tower_work(chunk)
 
 
 def _resolve(server_args: Any, previous: Callable[[Any], None]) -> None:

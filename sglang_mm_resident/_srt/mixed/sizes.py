@@ -19,6 +19,11 @@ def largest_step(text_config: Any, chunk: int, ranks: int) -> int:
     return int(min(max(tokens, least), max(chunk / 2, least))) // SPACING * SPACING
 
 
+def tower_work(chunk: int) -> int:
+    """Towers are of much the same size, and this takes them about as long as the largest step."""
+    return chunk // 3
+
+
 def graph_sizes(largest: int) -> list[int]:
     """Padding wastes at most 64 tokens, or a twelfth of the step."""
     sizes = [*_SMALL_GRAPHS, SPACING]

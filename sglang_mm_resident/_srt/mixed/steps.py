@@ -6,14 +6,16 @@ from typing import Any
 from sglang.srt.managers.schedule_batch import NextBatchPlan
 
 from sglang_mm_resident._srt import status
-from sglang_mm_resident._srt.mixed.budget import StepAdder, has_decoders
+from sglang_mm_resident._srt.mixed.budget import StepAdder, has_decoders, loads
 from sglang_mm_resident._srt.mixed.pace import Pace
 from sglang_mm_resident._srt.seams import Seam
 from sglang_mm_resident._srt.state import STATE
+from sglang_mm_resident._vision.runner import VisionRunner
 
 _REPLAYED = status.Counter("mixed.replayed_steps", "Mixed steps replayed from a CUDA graph")
 _EAGER = status.Counter("mixed.eager_steps", "Mixed steps that ran with no graph")
 _UNMIXED = status.Counter("mixed.unmixed_steps", "Prefill steps that decoding requests sat out")
+_TOWER = status.Counter("mixed.tower_steps", "Decode steps that followed a part of a large image")
 
 
 def seams() -> list[Seam]:
@@ -31,10 +33,10 @@ def seams() -> list[Seam]:
     ]
 
 
-def start(step_tokens: int) -> None:
-    STATE.put(Pace(step_tokens))
+def start(step_tokens: int, tower_work: int) -> None:
+    STATE.put(Pace(step_tokens, tower_work))
     status.facts["mixed.step_tokens"] = str(step_tokens)  # a number would be summed over ranks
-    for counter in (_REPLAYED, _EAGER, _UNMIXED):
+    for counter in (_REPLAYED, _EAGER, _UNMIXED, _TOWER):
         counter.add(0)
 
 
@@ -48,14 +50,31 @@ def _take_turns(original: Callable[..., Any], scheduler: Any, running_batch: Any
     if pace is None:
         return original(scheduler, running_batch)
     owed, pace.owes_decode = pace.owes_decode, False
-    if owed and has_decoders(running_batch):
-        return NextBatchPlan(batch_to_run=None, running_batch=running_batch)
-    plan = original(scheduler, running_batch)
-    # Mixing empties the running batch.
-    if plan.batch_to_run is not None and has_decoders(plan.running_batch):
+    if not has_decoders(running_batch):
+        pace.spreading = None  # the step that reaches it does the rest
+        return original(scheduler, running_batch)
+    plan = NextBatchPlan(batch_to_run=None, running_batch=running_batch)
+    if owed:
+        return plan
+    # SGLang gives a started prompt its next chunk whatever the budget says.
+    if not pace.spreading and (req := scheduler.chunked_req):
+        ahead = loads(req, req.prefix_len, pace.step_tokens, pace)
+        pace.spreading = ahead[0].spread if ahead else None
+    if not pace.spreading:
+        plan = original(scheduler, running_batch)
+    if plan.batch_to_run is None:
+        _spread(pace)
+    elif has_decoders(plan.running_batch):  # mixing empties the running batch
         pace.owes_decode = True
         _UNMIXED.add()
     return plan
+
+
+def _spread(pace: Pace) -> None:
+    if pace.spreading and (vision := STATE.get(VisionRunner)):
+        _TOWER.add()
+        if vision.advance([pace.spreading], pace.tower_work):
+            pace.spreading = None
 
 
 def _count(original: Callable[..., Any], scheduler: Any, batch: Any, *args: Any, **kw: Any) -> Any:
