@@ -66,12 +66,10 @@ def _takes(hook: Callable[..., Any], target: inspect.Signature) -> bool:
     """Whether the hook can be given every parameter, and gets each that it names by that name."""
     given = [p for p in target.parameters.values() if p.kind not in _VARIADIC]
     names, ours = [p.name for p in given], _signature(hook)
-    for split in range(sum(p.kind is not p.KEYWORD_ONLY for p in given) + 1):
+    for split in range(sum(p.kind is not p.KEYWORD_ONLY for p in given), -1, -1):
         with contextlib.suppress(TypeError):
             bound = ours.bind(*names[:split], **{name: name for name in names[split:]})
-            named = (n for n in names if n in bound.arguments)
-            if all(bound.arguments[n] == n or ours.parameters[n].kind in _VARIADIC for n in named):
-                return True
+            return all(bound.arguments.get(name, name) == name for name in names)
     return False
 
 
