@@ -59,9 +59,13 @@ class StepAdder(PrefillAdder):
         return super().add_chunked_req(req, *args, **kwargs)
 
     def add_one_req(self, req: Any, *args: Any, **kwargs: Any) -> Any:
+        before = self._tower_work, self.rem_chunk_tokens
         if not self._reserve_tower(req, req.prefix_len + req.host_hit_length):
             return AddReqResult.OTHER
-        return super().add_one_req(req, *args, **kwargs)
+        result = super().add_one_req(req, *args, **kwargs)
+        if req not in self.can_run_list[-1:]:  # it may be waiting for a prefix, as others pass
+            self._tower_work, self.rem_chunk_tokens = before
+        return result
 
     def _reserve_tower(self, req: Any, done: int) -> bool:
         """Ends the chunk before the first image that does not fit. False if none of them fits."""
