@@ -1,5 +1,6 @@
 """Transformers' own model, as the judge of what a server generated."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,8 +8,12 @@ from typing import Any
 
 import torch
 import transformers
+from torchvision.transforms.v2 import functional as vision
+from transformers.models.qwen2_vl.image_processing_qwen2_vl import smart_resize
 
 from .prompts import Prompt
+from .shapes import ARCHITECTURES
+from .spelling import QWEN
 
 FP32_TOLERANCE = 2e-3
 # In half precision, each token may stray this many times as far as Transformers' own worst.
@@ -49,19 +54,36 @@ class Judge:
         )
         self.model = auto.from_pretrained(model, dtype=dtype).float().eval()
         self._rounding = None if dtype == "float32" else auto.from_pretrained(model, dtype=dtype)
+        # PaddleOCR-VL's authors resample its position table so. Transformers aligns the corners.
+        for loaded in filter(None, (self.model, self._rounding)):
+            if loaded.config.model_type == "paddleocr_vl":
+                loaded.model.visual.vision_model.embeddings.interpolation_align_corners = False
         self.processor = transformers.AutoProcessor.from_pretrained(model)
 
-    def encode(self, prompt: Prompt, *, chat: bool = False, **options: Any) -> dict[str, Any]:
-        text = prompt.text()
+    def text(self, prompt: Prompt) -> str:
+        """The prompt's raw form, with its placeholders as this family spells them."""
+        own = ARCHITECTURES[self.model.config.model_type].spelling if self._sees else QWEN
+        return prompt.text().replace(QWEN.image, own.image).replace(QWEN.video, own.video)
+
+    def encode(
+        self, prompt: Prompt, *, chat: bool = False, frame_floor: int = 128, **options: Any
+    ) -> dict[str, Any]:
+        """Takes every frame of a clip. Qwen's loader enlarges one to `frame_floor` tokens."""
+        text = self.text(prompt)
         if chat:
             text = self.processor.apply_chat_template(
                 prompt.messages(), tokenize=False, add_generation_prompt=True
             )
+        if isinstance(self.processor, transformers.Qwen3VLProcessor):
+            # As its authors released it. Later Transformers leave this pair around the steps' own.
+            text = text.replace(QWEN.video, QWEN.ids["video"])
         media: dict[str, Any] = {}
         if prompt.images:
             media["images"] = [image.pixels() for image in prompt.images]
         if prompt.videos:
-            media["videos"] = [video.pixels() for video in prompt.videos]
+            media["videos"] = [
+                self._frames(v.pixels(), frame_floor, options) for v in prompt.videos
+            ]
             media["do_sample_frames"] = False
             media["video_metadata"] = [
                 {"fps": v.fps, "total_num_frames": v.frames, "frames_indices": [*range(v.frames)]}
@@ -69,12 +91,53 @@ class Judge:
             ]
         return dict(self.processor(text=[text], **media, **options, return_tensors="pt"))
 
+    def _frames(self, stills: Sequence[Any], floor: int, options: dict[str, Any]) -> Any:
+        """A short clip, resized once to what Qwen's loader and then the processor would give."""
+        if not self.model.config.model_type.startswith("qwen"):
+            return stills
+        video = self.processor.video_processor
+        side = video.patch_size * video.merge_size
+        frames = torch.stack([vision.pil_to_tensor(still) for still in stills])
+        loaded = smart_resize(*frames.shape[2:], side, floor * side**2, 768 * side**2)
+        blank = frames.new_zeros(len(frames), 3, *loaded)
+        edges = {"size": options["size"]} if "size" in options else {}
+        _, *patches = video([blank], do_sample_frames=False, **edges)["video_grid_thw"][0]
+        size = [int(count) * video.patch_size for count in patches]
+        return vision.resize(frames, size, vision.InterpolationMode.BICUBIC, antialias=True)
+
+    def positions(self, inputs: dict[str, Any]) -> torch.Tensor:
+        """(3, tokens), by the rule of Qwen's training code, which every family here follows.
+
+        Transformers 5.3 and later overlook a clip's time when they place what follows it.
+        """
+        config = self.model.config.vision_config
+        grids = {1: [*inputs.get("image_grid_thw", ())], 2: [*inputs.get("video_grid_thw", ())]}
+        seconds = [*inputs.get("second_per_grid_ts", ())]
+        found: list[tuple[int, ...]] = []
+        start = steps_done = 0
+        for kind, run in itertools.groupby(inputs["mm_token_type_ids"][0].tolist()):
+            length = len([*run])
+            if not kind:
+                block = [(index, index, index) for index in range(length)]
+            else:
+                steps, *patches = grids[kind][0].tolist()
+                rows, columns = (count // config.spatial_merge_size for count in patches)
+                times = torch.arange(length // (rows * columns))  # a run may be one step of a clip
+                if kind == 2 and seconds:
+                    times = (times * seconds.pop(0).float() * config.tokens_per_second).long()
+                block = [*itertools.product(times.tolist(), range(rows), range(columns))]
+                if not (steps_done := (steps_done + len(times)) % steps):
+                    del grids[kind][0]
+            found += [tuple(start + value for value in place) for place in block]
+            start += 1 + max(map(max, block))
+        return torch.tensor(found).T
+
     @torch.inference_mode()
     def logprobs(self, history: History, model: Any = None) -> torch.Tensor:
         """The distribution over each token of the last item, given everything before it.
 
         Items are encoded prompts or generated tokens. They run as one sequence with no cache, so
-        Transformers derives each position from the tokens, not from a delta.
+        each position comes from the tokens, not from a delta.
         """
         model = model or self.model
         items = [i if isinstance(i, dict) else self._as_inputs(i) for i in history]
@@ -87,7 +150,7 @@ class Judge:
         }
         count = items[-1]["input_ids"].shape[1]
         if self._sees:
-            model.model.rope_deltas = None  # or a text prompt would inherit the last one's
+            inputs["position_ids"] = self.positions(inputs)[:, None]
         logits = model(**inputs, use_cache=False, logits_to_keep=count + 1).logits
         return logits[0, :-1].float().log_softmax(-1)
 

@@ -1,5 +1,48 @@
-"""Qwen2-VL."""
+"""Qwen2-VL. Every Qwen family takes and sizes frames as their loader, qwen-vl-utils, does."""
 
-from sglang_mm_resident._families.family import Family
+import math
+import os
+from typing import Any
 
-QWEN2_VL = Family(tower="qwen2_vl")
+from sglang_mm_resident._families.family import (
+    Clips,
+    Family,
+    Fit,
+    Size,
+    Sizing,
+    qwen_tokens,
+    spread,
+)
+
+
+def fit_area(fit: Fit) -> Size:
+    from transformers.models.qwen2_vl.image_processing_qwen2_vl import smart_resize
+
+    return smart_resize(*fit.size, fit.side, fit.least, fit.most)
+
+
+def _defaults(processor: Any) -> dict[str, float]:
+    video = processor.video_processor
+    token = (video.patch_size * video.merge_size) ** 2
+    return {
+        "min_pixels": 128 * token,
+        "max_pixels": 768 * token,
+        # SGLang lets an operator set this one by a variable.
+        "total_pixels": float(os.environ.get("VIDEO_MAX_PIXELS", 128_000 * token * 0.9)),
+        "fps": 2,
+        "min_frames": 4,
+        "max_frames": video.max_frames,
+    }
+
+
+def _sample(processor: Any, total: int, rate: float, options: Any) -> list[int]:
+    step = processor.video_processor.temporal_patch_size
+    if options.nframes:
+        wanted = round(options.nframes / step) * step
+    else:
+        wanted = max(total / rate * options.fps, math.ceil(options.min_frames / step) * step)
+    return spread(int(min(wanted, options.max_frames, total)) // step * step, total)
+
+
+CLIPS = Clips(Sizing(fit_area), _defaults, _sample)
+QWEN2_VL = Family(qwen_tokens, Sizing(fit_area), CLIPS)

@@ -1,7 +1,5 @@
 """Tells the supported SGLang versions apart, and finds what moved between them."""
 
-import importlib
-from types import ModuleType
 from typing import Any
 
 from sglang.srt.model_executor.forward_batch_info import ForwardBatch
@@ -35,17 +33,10 @@ __all__ = [
     "MultimodalInputs",
     "MultimodalProcessorOutput",
     "get_mm_http_session",
-    "qwen_video_rules",
     "ragged_verify_layout",
     "stock_clamps_after_silu",
     "video_bytes",
 ]
-
-
-def qwen_video_rules() -> ModuleType:
-    """Where SGLang keeps `smart_nframes` and its pixel budgets for clips."""
-    name = "qwen_vl_media_processing" if IS_1 else "processors.qwen_vl"
-    return importlib.import_module(f"sglang.srt.multimodal.{name}")
 
 
 def ragged_verify_layout(forward_batch: ForwardBatch) -> Any:

@@ -1,34 +1,31 @@
 """Image and video files: what the header promises, then the pixels. All of it runs in threads."""
 
 import contextlib
-import io
-import os
+import functools
+import math
 import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any
+from fractions import Fraction
 
 import numpy as np
-from PIL import Image, ImageOps
-from sglang.srt.utils.video_decoder import VideoDecoderWrapper
+from PIL import Image
 
 from sglang_mm_resident._errors import Refusal
-from sglang_mm_resident._srt import compat
+from sglang_mm_resident._vision import clips, images
+from sglang_mm_resident._vision.decoding import require_pixels
 from sglang_mm_resident._vision.options import Options
-from sglang_mm_resident._vision.recipe import Recipe, Size, resize
+from sglang_mm_resident._vision.recipe import Recipe
 
-# Of an image or a frame. Pillow itself opens nothing larger.
-MAX_PIXELS = 178_956_970
-MAX_FRAMES = 8192
-# A decoder takes this many frames at a time, so a clip is never in memory at its full size.
-_BATCH = 8
-_DECODERS = min(len(os.sched_getaffinity(0)), 8)
+# Of the even timeline that stands for an uneven clip: 36 minutes at 60 a second.
+_MAX_TICKS = 1 << 17
+# Containers round times to a millisecond.
+_ROUNDING = 1e-3
 
 
 @dataclass(frozen=True)
 class Timing:
-    """Which frames of a clip were taken."""
+    """When a clip's frames were taken: at these of `total` ticks, `fps` a second."""
 
     indices: tuple[int, ...]
     total: int
@@ -51,10 +48,6 @@ def reading(name: str) -> Iterator[None]:
         yield
     except Refusal as refusal:
         raise Refusal(refusal.kind, f"{name}: {refusal}") from None
-    except Image.DecompressionBombError as error:
-        raise Refusal("limit", f"{name} has more than {MAX_PIXELS:,} pixels: {error}") from None
-    except Image.UnidentifiedImageError:
-        raise Refusal("media", f"{name} is not an image in a known format.") from None
     except (ImportError, MemoryError):
         raise
     except Exception as error:
@@ -62,58 +55,41 @@ def reading(name: str) -> Iterator[None]:
 
 
 def open_image(data: bytes | Image.Image, recipe: Recipe, options: Options) -> Header:
-    image = Image.open(io.BytesIO(data)) if isinstance(data, bytes) else data
-    _require_pixels((image.height, image.width))
-    size = recipe.image_size((image.height, image.width), options)
-    _require_pixels(size)
-
-    def decode(stop: threading.Event) -> np.ndarray:
-        stored = image.size
-        ImageOps.exif_transpose(image, in_place=True)
-        rgb = image if image.mode == "RGB" else image.convert("RGB")
-        pixels = np.frombuffer(bytearray(rgb.tobytes()), np.uint8)
-        turned = size if image.size == stored else size[::-1]
-        return resize(pixels.reshape(1, rgb.height, rgb.width, 3), turned)
-
-    peak = 10 * image.height * image.width + 3 * size[0] * size[1]
-    return Header(size[0] * size[1] // recipe.side**2, None, peak, decode)
+    picture = images.open_image(data)
+    require_pixels(size := recipe.size(picture.size, 1, options))
+    resize = functools.partial(recipe.resize, size=size)
+    area = math.prod(size)
+    peak = picture.peak_bytes + 3 * area
+    return Header(area // recipe.side**2, None, peak, lambda stop: picture.decode(resize))
 
 
 def open_video(data: bytes, recipe: Recipe, options: Options) -> Header:
-    with VideoDecoderWrapper(data) as decoder:
-        total, fps = len(decoder), float(decoder.avg_fps)
-        _require_pixels(stored := decoder.frame_shape)
-    count = compat.qwen_video_rules().smart_nframes(options.given(), total, fps)
-    if count > MAX_FRAMES:
-        raise Refusal("limit", f"{count:,} frames were asked for; the limit is {MAX_FRAMES:,}.")
-    indices = np.linspace(0, total - 1, count, dtype=np.int64).tolist()
-    timing = Timing(tuple(indices), total, fps)
-    size = recipe.frame_size(stored, count, options)
-    _require_pixels(size)
-    indices += indices[-1:] * (-count % recipe.spec.temporal)
+    assert recipe.clips is not None
+    clip = clips.open_clip(data)
+    shown = timeline(clip.times, clip.duration)
+    # The nearest fraction undoes the division's error, which could cost a step.
+    fps = float(Fraction(len(shown) / clip.duration).limit_denominator(10**9))
+    ticks = recipe.clips.sample(recipe.processor, len(shown), fps, options)
+    timing = Timing(tuple(ticks), len(shown), fps)
+    indices = shown[ticks + ticks[-1:] * (-len(ticks) % recipe.spec.temporal)].tolist()
+    require_pixels(size := recipe.size(clip.size, len(indices), options))
+    resize = functools.partial(recipe.resize, size=size)
+    pixels = len(indices) * math.prod(size)
+    tokens = pixels // recipe.spec.temporal // recipe.side**2
+    peak = clip.peak_bytes + 3 * pixels
+    return Header(tokens, timing, peak, lambda stop: clip.decode(indices, resize, stop))
 
-    def decode(stop: threading.Event) -> np.ndarray:
-        frames = np.empty((len(indices), *size, 3), np.uint8)
 
-        def fill(share: Any) -> None:
-            with VideoDecoderWrapper(data) as decoder:
-                for first in share:
-                    if stop.is_set():
-                        raise InterruptedError("its request ended")
-                    batch = decoder.get_frames_at(indices[first : first + _BATCH])
-                    frames[first : first + _BATCH] = resize(batch, size)
+def timeline(starts: np.ndarray, duration: float) -> np.ndarray:
+    """The frame that a player shows at each of some evenly spaced ticks.
 
-        firsts = range(0, len(indices), _BATCH)
-        shares = np.array_split(firsts, min(len(firsts), _DECODERS))
-        with ThreadPoolExecutor(len(shares)) as threads:
-            list(threads.map(fill, shares))
+    The authors' samplers assume an even rate, where the ticks are the frames. An uneven clip gets
+    ticks as fine as its briefest frame, as if it had been exported at that rate.
+    """
+    frames = np.arange(len(starts))
+    mean = duration / len(frames)
+    if np.abs(starts - frames * mean).max() < mean / 2:
         return frames
-
-    steps = len(indices) // recipe.spec.temporal
-    peak = 3 * (len(indices) * size[0] * size[1] + _DECODERS * _BATCH * stored[0] * stored[1])
-    return Header(steps * size[0] * size[1] // recipe.side**2, timing, peak, decode)
-
-
-def _require_pixels(size: Size) -> None:
-    if size[0] * size[1] > MAX_PIXELS:
-        raise Refusal("limit", f"{size[1]} x {size[0]} is more than {MAX_PIXELS:,} pixels.")
+    briefest = max(np.diff(starts, append=duration).min(), _ROUNDING)
+    count = max(len(frames), min(math.ceil((duration - _ROUNDING) / briefest), _MAX_TICKS))
+    return np.searchsorted(starts, np.arange(count) * (duration / count) + _ROUNDING) - 1

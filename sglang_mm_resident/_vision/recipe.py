@@ -1,71 +1,95 @@
-"""How this server turns frames into pixels: Transformers' sizes and its resize, done once."""
+"""How this server turns frames into pixels: its family's sizes, and one resize."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
+from PIL import Image
 from torchvision.transforms.v2 import functional as vision
-from transformers.models.qwen2_vl.image_processing_qwen2_vl import smart_resize
-from transformers.models.qwen3_vl import video_processing_qwen3_vl as qwen3
+from transformers.image_processing_backends import TorchvisionBackend
 
-from sglang_mm_resident._srt import compat
-from sglang_mm_resident._vision.options import Options, layered
+from sglang_mm_resident._families.family import Clips, Family, Fit, Size, Sizing
+from sglang_mm_resident._families.qwen2_vl import fit_area
+from sglang_mm_resident._vision.options import Options, configured
 from sglang_mm_resident.kernels._patchify import PatchSpec
-
-Size = tuple[int, int]  # height, width
 
 
 @dataclass(frozen=True)
 class Recipe:
     modality: str
     spec: PatchSpec
-    defaults: Options
-    # Qwen3-VL's pixel budget is for the whole clip, and its prompt gives each step's time.
-    timestamped: bool
+    defaults: Options  # the server's, which are also the ceilings
+    sizing: Sizing
+    clips: Clips | None  # None for images
+    processor: Any
+    pillow: bool  # Pillow's bicubic filter and torch's round some values apart
 
     @classmethod
-    def of(cls, modality: str, processor: Any, server_options: Any) -> "Recipe":
-        """From one of Transformers' image or video processors."""
+    def of(cls, modality: str, family: Family, processor: Any, settings: Any) -> "Recipe":
+        """From Transformers' processor for the checkpoint, and the operator's settings."""
+        part = getattr(processor, f"{modality}_processor")
         mean, std = (
-            tuple((torch.tensor(values) * (1.0 / processor.rescale_factor)).tolist())
-            for values in (processor.image_mean, processor.image_std)
+            tuple((torch.tensor(values) * (1.0 / part.rescale_factor)).tolist())
+            for values in (part.image_mean, part.image_std)
         )
-        sizes = processor.patch_size, processor.merge_size, processor.temporal_patch_size
-        own = Options(processor.size["shortest_edge"], processor.size["longest_edge"])
-        timestamped = isinstance(processor, qwen3.Qwen3VLVideoProcessor)
-        defaults = layered(own, modality, server_options)
-        return cls(modality, PatchSpec(*sizes, mean, std), defaults, timestamped)
+        sizes = part.patch_size, part.merge_size, part.temporal_patch_size
+        spec = PatchSpec(*sizes, mean, std, family.raster)
+        clips = family.clips if modality == "video" else None
+        sizing = clips.sizing if clips else family.images
+        others: dict[str, Any] = clips.defaults(processor) if clips else {}
+        own = Options(*sizing.edges(part), **others)
+        defaults = configured(own, modality, spec.patch * spec.merge, settings)
+        pillow = not isinstance(part, TorchvisionBackend)
+        return cls(modality, spec, defaults, sizing, clips, processor, pillow)
 
     @property
     def side(self) -> int:
         """The pixels along one token."""
         return self.spec.patch * self.spec.merge
 
-    def image_size(self, size: Size, options: Options) -> Size:
-        return smart_resize(*size, self.side, options.shortest_edge, options.longest_edge)
+    def size(self, stored: Size, frames: int, options: Options) -> Size:
+        """Of an image, or of each of a clip's `frames`."""
+        frames += -frames % self.spec.temporal
+        size = self._size(stored, frames, options)
+        # A floor is met by rounding up, and outranks a clip's total. A request's must not use
+        # either to pass the server's limit.
+        edge = self.defaults.longest_edge / self._summed(frames)
+        most = min(edge, self._frame_budget(frames, self.defaults))
+        if math.prod(size) > max(most, math.prod(self._size(stored, frames, self.defaults))):
+            return fit_area(self._fit(size, frames, 1, most))
+        return size
 
-    def frame_size(self, size: Size, frames: int, options: Options) -> Size:
-        """Transformers' size, brought within SGLang's budget for one frame."""
+    def resize(self, frames: np.ndarray, size: Size) -> np.ndarray:
+        """(frames, height, width, 3) uint8. Kept in that order, torch resizes it with no copy."""
+        if self.pillow:
+            bicubic = Image.Resampling.BICUBIC
+            return np.stack([Image.fromarray(one).resize(size[::-1], bicubic) for one in frames])
+        planes = torch.from_numpy(frames).permute(0, 3, 1, 2)
+        planes = vision.resize(planes, list(size), vision.InterpolationMode.BICUBIC, antialias=True)
+        return np.ascontiguousarray(planes.permute(0, 2, 3, 1).numpy())
+
+    def _size(self, size: Size, frames: int, options: Options) -> Size:
+        """A frame's own bounds come first, and the checkpoint's rule last."""
+        least, most = options.min_pixels or 1, self._frame_budget(frames, options)
         if options.resized_height and options.resized_width:
-            size = int(options.resized_height), int(options.resized_width)
-        if self.timestamped:
-            limits = options.shortest_edge, options.longest_edge
-            chosen = qwen3.smart_resize(frames, *size, self.spec.temporal, self.side, *limits)
-        else:
-            chosen = self.image_size(size, options)
-        stock = compat.qwen_video_rules()
-        share = (options.total_pixels or stock.VIDEO_TOTAL_PIXELS) / frames * self.spec.temporal
-        share = max(share, int(1.05 * (options.min_pixels or stock.VIDEO_MIN_PIXELS)))
-        least = options.min_pixels or 0
-        most = min(options.max_pixels or stock.VIDEO_MAX_PIXELS, share)
-        if least <= chosen[0] * chosen[1] <= most:
-            return chosen
-        return smart_resize(*(size if size[0] * size[1] > most else chosen), self.side, least, most)
+            size, least = (options.resized_height, options.resized_width), 4 * self.side**2
+        if least > 1 or most < math.inf:
+            size = fit_area(self._fit(size, frames, min(least, most), most))
+        if options.max_pixels and math.prod(size) > options.max_pixels:  # a floor rounded up
+            size = fit_area(self._fit(size, frames, 1, options.max_pixels))
+        attainable = options.shortest_edge <= most * self._summed(frames)
+        least = options.shortest_edge if attainable else 1
+        return self.sizing.rule(self._fit(size, frames, least, options.longest_edge))
 
+    def _frame_budget(self, frames: int, options: Options) -> float:
+        share = (options.total_pixels or math.inf) / frames * self.spec.temporal
+        share = max(share, int(1.05 * (options.min_pixels or 1)))
+        return min(options.max_pixels or math.inf, share)
 
-def resize(frames: np.ndarray, size: Size) -> np.ndarray:
-    """(frames, height, width, 3) uint8. Kept in that order, torch resizes it with no copy."""
-    planes = torch.from_numpy(frames).permute(0, 3, 1, 2)
-    resized = vision.resize(planes, list(size), vision.InterpolationMode.BICUBIC, antialias=True)
-    return np.ascontiguousarray(resized.permute(0, 2, 3, 1).numpy())
+    def _summed(self, frames: int) -> int:
+        return frames if self.sizing.sums_frames else 1
+
+    def _fit(self, size: Size, frames: int, least: float, most: float) -> Fit:
+        return Fit(size, self.side, least, most, frames, self.spec.temporal)

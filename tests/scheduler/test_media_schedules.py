@@ -75,7 +75,9 @@ def submit(rig, name, output):
 
 
 def assert_right(front, prompt, req):
-    found = front.judge.verdict([front.judge.encode(prompt)], list(req.output_ids), None)
+    found = front.judge.verdict(
+        [front.judge.encode(prompt, frame_floor=1)], list(req.output_ids), None
+    )
     assert found.right and len(req.output_ids) == 4, (prompt, found)
 
 

@@ -26,6 +26,7 @@ from tests.server.ffmpeg import Clip
 from tests.server.launching import TORCH
 
 STORE = 1 << 20
+ROOMY = {"size": {"shortest_edge": 1, "longest_edge": 10**7}}
 ADMIN = {"headers": {"Authorization": "Bearer test"}}
 PLACEHOLDER = Prompt(Image(1, 1)).text()
 
@@ -65,6 +66,7 @@ def setup(request, servers, judges, libraries):
     # SGLang 1.0.1 updates no weights without a key.
     flags += ("--trust-mm-content-hashes", "--admin-api-key", "test")
     flags += () if version else ("--allow-private-media-hosts",)
+    flags += ("--mm-process-config", json.dumps({"video": ROOMY}))
     env |= {"REQUEST_TIMEOUT": "60"}
     return servers(*flags, family=family, env=env), judges(family)
 
@@ -175,9 +177,8 @@ def test_a_clip_larger_than_the_store_is_encoded_once_and_spares_the_images(serv
     check(server, judge, Prompt("a", image, "?"), 1)
     spent = Spent(server)
     prompt = Prompt("Long", Clip(7 * side(judge), 5 * side(judge), 64), "So?")
-    roomy = {"size": {"shortest_edge": 1, "longest_edge": 10**7}}
-    reply = generate(server, prompt, 3, mm_processor_kwargs=roomy)
-    assert_right(judge, judge.encode(prompt, **roomy), reply)
+    reply = generate(server, prompt, 3, mm_processor_kwargs={"min_pixels": 1})
+    assert_right(judge, judge.encode(prompt, frame_floor=1, **ROOMY), reply)
     check(server, judge, Prompt("b", image, "?"), 1)
     assert spent("encoded_tokens", "store_hits") == [32 * 35, 1]
     assert spent("store_evictions")[0] > 0 and STORE < 32 * 35 * 256 * 4

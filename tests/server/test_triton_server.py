@@ -37,7 +37,10 @@ def server(servers, env):
 )
 def test_agrees_with_transformers(server, judge, prompt):
     before = server.counters()
-    check(server, judge, prompt)
+    found = judge.verdict(
+        [judge.encode(prompt, frame_floor=4)], *generated(generate(server, prompt))
+    )
+    assert found.right, found
     after = server.counters()
     assert after["backend"] == "triton" and after["active"]
     assert after["decode_steps"] - before["decode_steps"] >= 7

@@ -6,7 +6,7 @@ from typing import Any
 from sglang.srt.runtime_context import get_exec
 
 from sglang_mm_resident._srt import status
-from sglang_mm_resident._srt.positions import admission, check, dspark, forward_batch
+from sglang_mm_resident._srt.positions import admission, check, dspark, forward_batch, table_end
 from sglang_mm_resident._srt.seams import Seam
 from sglang_mm_resident.kernels._backend import backend_name
 
@@ -14,7 +14,7 @@ logger = logging.getLogger(__name__)
 
 
 def seams() -> list[Seam]:
-    return [*forward_batch.seams(), *admission.seams(), *dspark.seams()]
+    return [*forward_batch.seams(), *admission.seams(), *dspark.seams(), *table_end.seams()]
 
 
 def prepare(runner: Any) -> None:
