@@ -165,17 +165,9 @@ SHAPES = {
 }
 
 
-def name_of(config: Any) -> str | None:
-    """Which of them a Transformers configuration has the size and the precision of."""
-    text = config.get_text_config()
-    quantised = getattr(config, "quantization_config", None) is not None
-    for name, shape in SHAPES.items():
-        sizes = ("hidden_size", "num_hidden_layers")
-        if (config.model_type, quantised) == (shape.model_type, shape.fp8) and all(
-            getattr(text, size) == shape.text[size] for size in sizes
-        ):
-            return name
-    return None
+def is_weightless(flags: Sequence[str]) -> bool:
+    words = [word for flag in flags for word in flag.split("=", 1)]
+    return ("--load-format", "dummy") in itertools.pairwise(words)
 
 
 def environment(flags: Sequence[str]) -> dict[str, str]:
@@ -184,6 +176,4 @@ def environment(flags: Sequence[str]) -> dict[str, str]:
     Dummy routers send most tokens to the same few experts, so a step would read too few weights.
     SGLang can spread them evenly, for one more small launch in each layer that has experts.
     """
-    words = [word for flag in flags for word in flag.split("=", 1)]
-    weightless = ("--load-format", "dummy") in itertools.pairwise(words)
-    return {"SGLANG_SIMULATE_UNIFORM_EXPERTS": "1"} if weightless else {}
+    return {"SGLANG_SIMULATE_UNIFORM_EXPERTS": "1"} if is_weightless(flags) else {}

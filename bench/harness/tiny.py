@@ -1,5 +1,6 @@
 """The sizes and random weights of the tiny models, chosen so that a server's mistakes show."""
 
+import re
 from dataclasses import replace
 from typing import Any
 
@@ -47,7 +48,7 @@ def shapes(head_size: int) -> dict[str, Shape]:
     qwen3_tower = tower(2, 64, 64, 2, _HIDDEN, 16) | {"num_position_embeddings": 64}
     deepstack = qwen3_tower | {"deepstack_visual_indexes": [0]}
     # Many of few experts, so that the one which rounding may swap for another weighs little.
-    moe = shape("qwen3_vl_moe", qwen3 | experts(8, 4, 512) | {"norm_topk_prob": True}, deepstack)
+    moe = shape("qwen3_vl_moe", qwen3 | experts(8, 7, 512) | {"norm_topk_prob": True}, deepstack)
     glm_experts = {"n_routed_experts": 8, "num_experts_per_tok": 6, "moe_intermediate_size": 256}
     glm = {"attention_bias": True} | turning(0.5, 4, 6, 6, partial_rotary_factor=0.5)
     glm_tower = tower(2, 128, 384, 2, _HIDDEN, 14) | {"image_size": 112}
@@ -67,7 +68,8 @@ def shapes(head_size: int) -> dict[str, Shape]:
         "glm-ocr": shape(
             "glm_ocr",
             head | {"attention_bias": False} | turning(1, 4, 6, 6, partial_rotary_factor=1.0),
-            glm_tower | {"intermediate_size": 3 * _HIDDEN},
+            glm_tower
+            | {"intermediate_size": 2 * _HIDDEN},  # narrower than its merger, as published
         ),
         "paddleocr-vl": shape(
             "paddleocr_vl", head | turning(1, 4, 6, 6), siglip(2, 144, 208, 2, image=112)
@@ -89,11 +91,18 @@ def sharpen(model: Any, family: str) -> None:
         elif "norm" in name:
             weight.add_(torch.empty_like(weight).uniform_(-0.25, 0.25))
         elif name.endswith("mlp.gate.weight"):
-            weight.normal_(std=0.2)  # a decided router
+            weight.normal_(std=0.15)  # a decided router
         elif name.endswith("A_log"):
             weight.uniform_(-6.5, -3.0)  # a linear layer remembers 15 to 500 tokens
         elif family == "qwen3.5" and "embed_tokens" in name:
             weight.normal_(std=3.0)  # the last token says enough for a draft to be right at times
+        elif family == "qwen3.5" and "o_proj" in name:
+            weight.mul_(3)  # positions reach only these layers, through a gate
+        elif ("-moe" in family or "-fp8" in family) and re.search("layers.*down_proj", name):
+            weight.mul_(0.3)  # rounding moves these outputs most
+    for name, bias in model.named_buffers():
+        if name.endswith("e_score_correction_bias"):
+            bias[1::4] = -2  # GLM's last choice weighs much, so rounding must not decide it
 
 
 def mtp_weights(weights: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
@@ -102,7 +111,7 @@ def mtp_weights(weights: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     layer = {n.removeprefix(last): w.clone() for n, w in weights.items() if n.startswith(last)}
     identity = torch.eye(_HIDDEN)
     return {f"mtp.layers.0.{name}": weight for name, weight in layer.items()} | {
-        "mtp.fc.weight": torch.cat([3 * identity, 0.1 * identity], dim=1),
+        "mtp.fc.weight": torch.cat([10 * identity, 0.3 * identity], dim=1),
         "mtp.pre_fc_norm_embedding.weight": torch.zeros(_HIDDEN),
         "mtp.pre_fc_norm_hidden.weight": torch.zeros(_HIDDEN),
         "mtp.norm.weight": weights["model.language_model.norm.weight"].clone(),
