@@ -48,6 +48,8 @@ class TorchCpuPlatform(CpuDeviceMixin, SRTPlatform):
             server_args.attention_backend = self.get_default_attention_backend()
         if server_args.dtype == "auto":
             server_args.dtype = "float32"
+        if server_args.dtype == "float32":  # or linear attention would round its last inputs
+            os.environ.setdefault("SGLANG_MAMBA_CONV_DTYPE", "float32")
 
     def post_load_model(self, model: torch.nn.Module) -> None:
         """Fill the gaps that SGLang leaves off the GPU. Their modules import this one."""
@@ -68,6 +70,13 @@ class TorchCpuPlatform(CpuDeviceMixin, SRTPlatform):
             from sglang.srt.disaggregation.mooncake.conn import MooncakeKVSender
 
             MooncakeKVSender.supports_host_tensor_indices = False  # that path needs CUDA events
+        if any(type(layer).__name__ == "Qwen3_5GatedDeltaNet" for layer in model.modules()):
+            from sglang_mm_resident._srt.front import cpu_linear_attention
+
+            cpu_linear_attention.install()
+
+    def support_mamba_cache_extra_buffer(self) -> bool:
+        return True
 
     def get_default_attention_backend(self) -> str:
         return "torch_native"
