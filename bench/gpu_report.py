@@ -1,6 +1,7 @@
 """Runs every check and measurement that needs a GPU, and writes one Markdown file to send us."""
 
 import argparse
+import json
 import os
 import shlex
 import subprocess
@@ -14,12 +15,11 @@ from pathlib import Path
 
 from tabulate import tabulate
 
-from sglang_mm_resident import _switches
-
 from .errors import BenchError, note, tail
 from .harness.server import serve
+from .harness.shapes import is_weightless
 from .harness.signals import unwind_on_signals
-from .serving import machine, results_file, table
+from .serving import json_file, machine, results_file, table
 from .serving.cli import check_server_flags
 from .serving.plan import server_flags
 from .serving.presets import DEFAULT, PRESETS
@@ -27,8 +27,14 @@ from .serving.specs import positive
 
 ROOT = Path(__file__).parents[1]
 PARTS = ("tests", "kernels", "host-cost", "serving", "accuracy")
-_OPT_IN = (_switches.MOE.variable,)
-_VARIANTS = {"ours": dict.fromkeys(_OPT_IN, "0"), "ours-opt-in": dict.fromkeys(_OPT_IN, "1")}
+_RECORD = "steps.json"  # what a later run needs, to carry on with this report
+_QUICK = {"only": ["serving"], "rounds": 2, "num_prompts": 64}
+# Small caches let both servers fit on one GPU, and few graphs let them start soon.
+_SHARING = (
+    *("--side-by-side", "--mem-fraction-static", "0.97", "--max-total-tokens", "52000"),
+    *("--max-running-requests", "32", "--max-mamba-cache-size", "170"),
+)
+_NO_WEIGHTS = "Dummy weights give meaningless answers. With --dataset-path, it runs all the same."
 
 
 @dataclass
@@ -39,14 +45,14 @@ class Step:
     text: str = ""
 
 
-def python(*arguments: object, env: Mapping[str, str] = {}, markdown: bool = False) -> str:
+def python(*arguments: object, markdown: bool = False) -> str:
     """Run Python. Returns the command and its output for the report, or raises with them."""
     words = [str(argument) for argument in arguments]
-    shown = shlex.join([*(f"{name}={value}" for name, value in env.items()), "python", *words])
+    shown = shlex.join(["python", *words])
     with tempfile.TemporaryFile("w+", errors="replace") as out:
         child = subprocess.Popen(
             [sys.executable, *words],
-            env={"TQDM_MININTERVAL": "15", **os.environ, **env},  # each redraw becomes a line
+            env={"TQDM_MININTERVAL": "15", **os.environ},  # each redraw becomes a line
             stdout=out,
             stderr=subprocess.PIPE,
             text=True,
@@ -84,30 +90,30 @@ def plan(args: argparse.Namespace, device: str) -> Iterator[Step]:
     if "host-cost" in args.only:
         yield Step("Host cost of a step", partial(python, "-m", "bench.host_cost"))
     if "serving" in args.only:
-        for name in _VARIANTS:
-            yield Step(f"Throughput: {name} against stock", partial(_serving, args, name))
-    if "accuracy" in args.only:
-        for name in ("stock", *_VARIANTS):
+        yield Step("Throughput: ours against stock", partial(_serving, args))
+    if "accuracy" in args.only and is_weightless(args.server_flags) and not args.dataset_path:
+        yield Step("Accuracy", str, "skipped", _NO_WEIGHTS)
+    elif "accuracy" in args.only:
+        for name in ("stock", "ours"):
             yield Step(f"Accuracy: {name}", partial(_accuracy, args, name))
-        for name in _VARIANTS:
-            files = _answers(args, "stock"), _answers(args, name)
-            compare = partial(python, "-m", "bench.accuracy", "compare", *files)
-            yield Step(f"Accuracy: {name} against stock", compare)
+        files = _answers(args, "stock"), _answers(args, "ours")
+        compare = partial(python, "-m", "bench.accuracy", "compare", *files)
+        yield Step("Accuracy: ours against stock", compare)
 
 
-def _serving(args: argparse.Namespace, name: str) -> str:
+def _serving(args: argparse.Namespace) -> str:
     return python(
         *("-m", "bench.serving", "--model-path", args.model_path, "--preset", args.preset),
         *_given(rounds=args.rounds, num_prompts=args.num_prompts, dataset_path=args.sharegpt_path),
-        *("--output", args.output / f"serving-{name}.json", *args.server_flags),
-        env=_VARIANTS[name],
+        *(_SHARING if args.quick else ()),
+        *("--output", args.output / "serving-ours.json", *args.server_flags),
         markdown=True,
     )
 
 
 def _accuracy(args: argparse.Namespace, name: str) -> str:
     flags = server_flags([args.preset], args.server_flags)
-    with serve(args.model_path, flags, stock=name == "stock", env=_VARIANTS.get(name)) as server:
+    with serve(args.model_path, flags, stock=name == "stock") as server:
         score = python(
             *("-m", "bench.accuracy", args.task, "--port", server.port),
             *_given(dataset_path=args.dataset_path, limit=args.limit, max_tokens=args.max_tokens),
@@ -131,10 +137,28 @@ def _fenced(text: str) -> str:
     return f"````text\n{text}\n````"
 
 
-def run(steps: Sequence[Step], facts: Mapping[str, str], path: Path) -> None:
-    """Rewrites the report after each step, so that whatever has finished is in it."""
-    for number, step in enumerate(steps, start=1):
-        note(f"Step {number} of {len(steps)}: {step.title}")
+def run(steps: Sequence[Step], facts: Mapping[str, str], folder: Path) -> list[Step]:
+    """Rewrites the report after each step, so that whatever has finished is in it.
+
+    It keeps the steps of earlier runs in `folder`, and repeats none that was done.
+    """
+    record, report = folder / _RECORD, {}
+    if record.exists():
+        earlier = json_file.read_json(record, "is damaged")
+        results_file.require_same(folder, earlier["facts"], facts)
+        report = {title: Step(title, str, *state) for title, state in earlier["steps"].items()}
+    done = {title for title, step in report.items() if step.outcome == "done"}
+    report |= {step.title: step for step in steps if step.title not in done}
+
+    def save() -> None:
+        states = {title: (step.outcome, step.text) for title, step in report.items()}
+        record.write_text(json.dumps({"facts": facts, "steps": states}), encoding="utf-8")
+        (folder / "report.md").write_text(render([*report.values()], facts), encoding="utf-8")
+
+    save()
+    due = [step for step in steps if step.title not in done and step.outcome == "not run"]
+    for number, step in enumerate(due, start=1):
+        note(f"Step {number} of {len(due)}: {step.title}")
         step.outcome = "interrupted"
         try:
             step.text, step.outcome = step.action(), "done"
@@ -142,7 +166,8 @@ def run(steps: Sequence[Step], facts: Mapping[str, str], path: Path) -> None:
             step.text, step.outcome = _fenced(str(error) or repr(error)), "**failed**"
             note(f"    Failed: {tail(str(error), 1)}")
         finally:
-            path.write_text(render(steps, facts), encoding="utf-8")
+            save()
+    return [*report.values()]
 
 
 def render(steps: Sequence[Step], facts: Mapping[str, str]) -> str:
@@ -152,8 +177,11 @@ def render(steps: Sequence[Step], facts: Mapping[str, str]) -> str:
     if facts["device"] != "cuda":
         parts.append("The tests marked `gpu` need an NVIDIA or AMD GPU, and were not run.")
     parts.append(tabulate([(s.title, s.outcome) for s in steps], ["Step", "Outcome"], "github"))
-    parts.append(f"`ours-opt-in` sets {' and '.join(_OPT_IN)} to 1, and `ours` sets them to 0.")
-    parts += ["## Hardware and versions", "\n".join(f"- {k}: {v}" for k, v in facts.items())]
+    parts.append(f"Last written on {datetime.now(timezone.utc):%Y-%m-%d %H:%M} UTC.")
+    parts += [
+        "## Hardware, versions and settings",
+        "\n".join(f"- {k}: {v}" for k, v in facts.items()),
+    ]
     parts += [f"## {step.title}\n\n{step.text}" for step in steps if step.text]
     return "\n\n".join(parts) + "\n"
 
@@ -175,8 +203,14 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     )
     add = parser.add_argument
     add("--model-path", required=True, metavar="MODEL")
-    add("--only", nargs="+", choices=PARTS, default=PARTS, help="(default: all)")
-    add("--output", type=Path, metavar="DIR", help="a new folder (default: results/gpu-report-N)")
+    add("--only", nargs="+", choices=PARTS, help="(default: all)")
+    add("--quick", action="store_true", help="a short throughput run, both servers up at once")
+    add(
+        "--output",
+        type=Path,
+        metavar="DIR",
+        help="resumed if it holds a report (default: results/gpu-report-N)",
+    )
     add = parser.add_argument_group("throughput, as in bench.serving").add_argument
     add(
         "--preset",
@@ -194,35 +228,38 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     args, flags = parser.parse_known_args(argv)
     check_server_flags(parser, flags)
     args.server_flags = flags
+    for name, value in (_QUICK if args.quick else {"only": PARTS}).items():
+        setattr(args, name, getattr(args, name) or value)
     args.task = args.task or ("gsm8k" if args.preset == "sharegpt" else "mmmu")
     args.output = args.output or results_file.next_free("gpu-report")
-    # Both comparisons would resume an earlier report's files, and pass them off as new.
-    if args.output.exists() and (not args.output.is_dir() or any(args.output.iterdir())):
-        parser.error(f"--output must be a new or empty folder, and {args.output} is not")
+    # Both comparisons would resume files of unknown origin, and pass them off as new.
+    used = args.output.exists() and (not args.output.is_dir() or any(args.output.iterdir()))
+    if used and not (args.output / _RECORD).exists():
+        parser.error(f"--output must be a new or empty folder, or hold a report's {_RECORD}")
     return args
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Returns 0 if every step was done, 1 if one failed, 2 for an error, 130 when interrupted."""
+    """Returns 0 on success, 1 if a step failed, 2 for an error, 130 when interrupted."""
     args = parse(argv)
     path = args.output / "report.md"
     os.environ.pop("TRITON_INTERPRET", None)  # The tests set it again where there is no GPU.
     try:
         args.output.mkdir(parents=True, exist_ok=True)
-        date = f"{datetime.now(timezone.utc):%Y-%m-%d %H:%M} UTC"
-        facts = machine.describe() | {"commit": _commit(), "date": date}
+        facts = machine.describe() | {"commit": _commit()}
         if no_gpu := facts["gpu"] == machine.NO_GPU:
             note("This machine has no GPU: everything runs on the CPU, and the report says so.")
-        args.preset = args.preset or ("cpu" if no_gpu else DEFAULT)
-        steps = list(plan(args, facts["device"]))
-        run(steps, facts, path)
+        args.preset = args.preset or ("cpu" if no_gpu else "short" if args.quick else DEFAULT)
+        settings = {k: v for k, v in vars(args).items() if v and k not in ("only", "output")}
+        facts |= {name.replace("_", " "): str(value) for name, value in settings.items()}
+        steps = run(list(plan(args, facts["device"])), facts, args.output)
     except (BenchError, OSError) as error:
         note(f"error: {error}")
         return 2
     except KeyboardInterrupt:
-        note(f"Interrupted. The finished steps are in {path}")
+        note(f"Interrupted. The finished steps are in {path}. Resume with --output {args.output}")
         return 130
-    failed = sum(step.outcome != "done" for step in steps)
+    failed = sum(step.outcome == "**failed**" for step in steps)
     print(f"Report: {path} ({failed} of {len(steps)} steps failed)")
     return 1 if failed else 0
 

@@ -8,6 +8,7 @@ import torch
 
 from bench import gpu_report
 from bench.accuracy import cli as accuracy_cli
+from bench.errors import BenchError
 from bench.gpu_report import Step, python
 from bench.serving import cli as serving_cli
 
@@ -24,15 +25,13 @@ def test_a_failing_step_is_recorded_and_the_rest_still_run(tmp_path):
     steps = [
         Step("Crashes", partial(python, "-c", crash)),
         Step("Raises", lambda: {}["key"]),
-        Step(
-            "Works", partial(python, "-c", "import os; print(os.getenv('X') * 2)", env={"X": "7"})
-        ),
+        Step("Works", partial(python, "-c", "print(7 * 11)")),
     ]
-    gpu_report.run(steps, GPU, tmp_path / "report.md")
+    gpu_report.run(steps, GPU, tmp_path)
     report = (tmp_path / "report.md").read_text()
     assert outcomes(report) == {"Crashes": "**failed**", "Raises": "**failed**", "Works": "done"}
     assert "so far 2\nno memory\nexit code 1" in report
-    assert "$ X=7 python -c" in report
+    assert "$ python -c" in report
     assert "\n77\n" in report
     assert "- gpu: 2 x Some GPU\n- device: cuda\n- torch: 9.9" in report
     assert "no GPU" not in report
@@ -55,44 +54,67 @@ def test_an_interruption_keeps_finished_steps_and_lets_the_child_clean_up(tmp_pa
     monkeypatch.setattr(gpu_report, "note", press_ctrl_c)
     steps = [Step("A", lambda: "42"), Step("B", partial(python, "-c", child)), Step("C", str)]
     with pytest.raises(KeyboardInterrupt):
-        gpu_report.run(steps, GPU, tmp_path / "report.md")
+        gpu_report.run(steps, GPU, tmp_path)
     report = (tmp_path / "report.md").read_text()
     assert outcomes(report) == {"A": "done", "B": "interrupted", "C": "not run"}
     assert "## A\n\n42" in report
     assert cleaned.exists()
 
 
-def test_the_plan_compares_with_and_without_the_opt_in_features(tmp_path, monkeypatch):
-    calls = []
-    monkeypatch.setattr(
-        gpu_report, "python", lambda *words, env={}, **_: calls.append(([*map(str, words)], env))
-    )
-    flags = ["--preset", "sharegpt", "--rounds", "3", "--tp", "2", "--output", str(tmp_path)]
-    steps = list(gpu_report.plan(gpu_report.parse(["--model-path", "m", *flags]), "cuda"))
-    start_servers = ["Accuracy: stock", "Accuracy: ours", "Accuracy: ours-opt-in"]
-    assert [step.title for step in steps if step.title in start_servers] == start_servers
-    for step in steps:
-        if step.title not in start_servers:
-            step.action()
+def test_a_report_is_resumed_in_parts_but_never_with_other_settings(tmp_path):
+    gpu_report.run([Step("A", lambda: "first"), Step("B", lambda: 1 / 0)], GPU, tmp_path)
+    gpu_report.run([Step("C", lambda: "third")], GPU, tmp_path)
+    gpu_report.run([Step("A", lambda: "again"), Step("B", lambda: "second")], GPU, tmp_path)
+    report = (tmp_path / "report.md").read_text()
+    assert outcomes(report) == dict.fromkeys("ABC", "done")
+    assert report.endswith("## A\n\nfirst\n\n## B\n\nsecond\n\n## C\n\nthird\n")
+    with pytest.raises(BenchError, match=r"torch was '9\.9', and is now '10'"):
+        gpu_report.run([Step("D", str)], GPU | {"torch": "10"}, tmp_path)
 
-    modules = [*["pytest"] * 4, "bench.kernels", "bench.host_cost"]
-    assert [words[1] for words, _ in calls[:6]] == modules
-    assert [words[6:] for words, _ in calls[:4]] == [
+
+@pytest.fixture
+def plan(tmp_path, monkeypatch):
+    """The steps for some flags. Those that start no server here return their command."""
+    monkeypatch.setattr(gpu_report, "python", lambda *words, **_: [*map(str, words)])
+
+    def steps(*flags):
+        args = gpu_report.parse(["--model-path", "m", "--output", str(tmp_path), *flags])
+        return list(gpu_report.plan(args, "cuda"))
+
+    return steps
+
+
+def test_the_plan_gives_each_command_what_it_takes(plan):
+    steps = plan("--preset", "sharegpt", "--rounds", "3", "--tp", "2")
+    assert [step.title for step in steps[7:9]] == ["Accuracy: stock", "Accuracy: ours"]
+    *calls, serving, compare = (step.action() for step in steps[:7] + steps[9:])
+    assert [words[1] for words in calls] == [*["pytest"] * 4, "bench.kernels", "bench.host_cost"]
+    assert [words[6:] for words in calls[:4]] == [
         ["tests/kernels", "-m", "not gpu"],
         ["tests/srt", "-m", "not gpu"],
         ["tests/scheduler"],
         ["tests", "-m", "gpu"],
     ]
-    for (words, env), value in zip(calls[6:8], "01", strict=True):
-        serving = serving_cli.parse(words[2:])
-        assert (serving.preset, serving.rounds) == ([("sharegpt", {})], 3)
-        assert serving.server_flags == ["--tp", "2"]
-        assert env == {"SGLANG_MM_RESIDENT_MOE": value}
-    compared = [accuracy_cli._parser().parse_args(words[2:]) for words, _ in calls[8:]]
-    assert [(each.a.name, each.b.name) for each in compared] == [
-        ("gsm8k-stock.jsonl", "gsm8k-ours.jsonl"),
-        ("gsm8k-stock.jsonl", "gsm8k-ours-opt-in.jsonl"),
-    ]
+    serving = serving_cli.parse(serving[2:])
+    assert (serving.preset, serving.rounds) == ([("sharegpt", {})], 3)
+    assert (serving.server_flags, serving.side_by_side) == (["--tp", "2"], False)
+    compared = accuracy_cli._parser().parse_args(compare[2:])
+    assert (compared.a.name, compared.b.name) == ("gsm8k-stock.jsonl", "gsm8k-ours.jsonl")
+
+
+def test_a_quick_report_starts_its_two_servers_once(plan):
+    (step,) = plan("--quick", "--preset", "single")
+    serving = serving_cli.parse(step.action()[2:])
+    assert (serving.side_by_side, serving.rounds, serving.preset) == (True, 2, [("single", {})])
+
+
+def test_a_weightless_model_is_scored_only_on_local_data(plan, tmp_path):
+    flags = ("--only", "accuracy", "--load-format", "dummy")
+    assert [step.outcome for step in plan(*flags, "--dataset-path", "data")] == ["not run"] * 3
+    gpu_report.run(plan(*flags), GPU, tmp_path)
+    report = (tmp_path / "report.md").read_text()
+    assert outcomes(report) == {"Accuracy": "skipped"}
+    assert "Dummy weights give meaningless answers" in report
 
 
 def test_the_report_names_this_machine_and_says_when_it_has_no_gpu(tmp_path, monkeypatch, capsys):
@@ -107,6 +129,9 @@ def test_the_report_names_this_machine_and_says_when_it_has_no_gpu(tmp_path, mon
     assert f"- python: {sys.version.split()[0]}" in report
     assert "1 of 1 steps failed" in capsys.readouterr().out
 
+    assert gpu_report.main(["--model-path", "other", "--output", str(tmp_path)]) == 2
+    assert "model path was 'm', and is now 'other'" in capsys.readouterr().err
+    (tmp_path / "steps.json").unlink()
     with pytest.raises(SystemExit):
         gpu_report.main(["--model-path", "m", "--output", str(tmp_path)])
     assert "new or empty folder" in capsys.readouterr().err
