@@ -1,31 +1,46 @@
-"""The servers that only a GPU can run. All have heads of 128, as the real models do."""
+"""The servers that only a GPU can run. A start is dear, so each tries several things."""
 
 from dataclasses import dataclass, field
 
-from sglang_mm_resident._switches import MIXED, TOWER
+from sglang_mm_resident._switches import MIXED, MOE, TOWER
 
 SLOTS = 6
 # With one decode graph, every smaller batch is padded. The servers share a GPU.
-# Qwen3-VL would otherwise decode with FlashInfer, which not every host has.
 COMMON = (
-    *("--attention-backend", "fa3"),
     *("--max-running-requests", str(SLOTS), "--cuda-graph-bs-decode", str(SLOTS)),
     *("--max-total-tokens", "8192", "--mem-fraction-static", "0.97", "--decode-log-interval", "1"),
 )
+# DeepGEMM would compile for every batch size before it serves one.
+COMMON_ENV = {"SGLANG_JIT_DEEPGEMM_PRECOMPILE": "0"}
 RETRACT = {"SGLANG_TEST_RETRACT": "1", "SGLANG_TEST_RETRACT_INTERVAL": "7"}
+MIXING = RETRACT | {MIXED.variable: "1"}
+UNMIXED = RETRACT | {MIXED.variable: "0"}
 SMALL_STEPS = ("--cuda-graph-max-bs-prefill", "32")
-BREAKABLE = ("--cuda-graph-backend-prefill", "breakable", "--cuda-graph-bs-prefill")
+BREAKABLE = ("--cuda-graph-backend-prefill", "breakable", "--cuda-graph-bs-prefill", "32", "128")
 # Autotuning takes minutes, and only picks among matrix products.
 COMPILE = ("--enable-torch-compile",), {"SGLANG_TORCH_COMPILE_MODE": "default"}
 MANY_SLOTS = ("--max-running-requests", "256", "--cuda-graph-bs-decode", str(SLOTS), "256")
+# A linear layer's state is cached only at multiples of 64 tokens, and only by a step that long.
+LINEAR = (
+    *("--max-mamba-cache-size", "96", "--mamba-track-interval", "64"),
+    *("--cuda-graph-max-bs-prefill", "128"),
+)
+FP8_KV = ("--kv-cache-dtype", "fp8_e4m3", "--attention-backend", "triton")
+DRAFTS = ("--speculative-num-steps", "3", "--speculative-num-draft-tokens", "4")
+TREE = (
+    *("--speculative-algorithm", "STANDALONE", "--speculative-draft-model-path", "{model}"),
+    *("--speculative-eagle-topk", "2", *DRAFTS),
+)
+MTP = ("--speculative-algorithm", "NEXTN", "--speculative-eagle-topk", "1", *DRAFTS)
 
 
 @dataclass(frozen=True)
 class Mode:
     family: str
-    dtype: str
     flags: tuple = ()
     env: dict = field(default_factory=dict)
+    dtype: str = "bfloat16"  # FlashInfer compiles anew for each type and head size
+    head_size: int = 128
     stock: bool = False
 
     def flags_for(self, model):
@@ -33,25 +48,28 @@ class Mode:
         return [flag.format(model=model) for flag in flags]
 
 
-def speculation(branches):
-    return (
-        *("--speculative-algorithm", "STANDALONE", "--speculative-draft-model-path", "{model}"),
-        *("--speculative-num-steps", "3", "--speculative-num-draft-tokens", "4"),
-        *("--speculative-eagle-topk", str(branches)),
-    )
-
-
+# A mode that names no attention backend runs on SGLang's own choice.
 MODES = {
     # If this one fails too, suspect the judge or the host.
-    "stock": Mode("qwen2.5-vl", "bfloat16", stock=True),
-    "prefill-graphs": Mode("qwen3-vl", "bfloat16", (*BREAKABLE, "16", "32", "64", "128"), RETRACT),
-    "mixed-qwen2.5": Mode("qwen2.5-vl", "bfloat16", SMALL_STEPS, RETRACT | {MIXED.variable: "1"}),
-    "mixed-qwen3": Mode("qwen3-vl", "float16", SMALL_STEPS, RETRACT | {MIXED.variable: "1"}),
-    "default": Mode("qwen3-vl", "bfloat16", MANY_SLOTS),
-    "unmixed": Mode(
-        "qwen2.5-vl", "float16", env=RETRACT | {MIXED.variable: "0", TOWER.variable: "0"}
+    "stock": Mode("qwen2.5-vl", stock=True),
+    "default": Mode("qwen3-vl", MANY_SLOTS),
+    "flashinfer": Mode("qwen3-vl", ("--attention-backend", "flashinfer", *BREAKABLE), UNMIXED),
+    "paged": Mode("qwen2.5-vl", ("--page-size", "16", *SMALL_STEPS), MIXING, "float16"),
+    "fp8_kv": Mode("qwen3-vl", (*FP8_KV, *SMALL_STEPS), MIXING),
+    "fp8_dense": Mode("qwen2.5-vl-fp8", env=UNMIXED | {TOWER.variable: "0"}),
+    "compile": Mode("qwen2.5-vl", *COMPILE, "float16"),
+    "draft_tree": Mode("qwen2.5-vl", TREE, {MIXED.variable: "1"}, "float16"),
+    "moe_bf16": Mode("qwen3-vl-moe", SMALL_STEPS, MIXING),
+    "moe_fp8": Mode("qwen3-vl-moe-fp8", SMALL_STEPS, MIXING),
+    "moe_deep_gemm": Mode(
+        "qwen3-vl-moe-fp8",
+        ("--moe-runner-backend", "deep_gemm", *SMALL_STEPS),
+        MIXING | {MOE.variable: "1"},
     ),
-    "compile": Mode("qwen2.5-vl", "float16", *COMPILE),
-    "draft-chain": Mode("qwen2.5-vl", "float16", speculation(1), {MIXED.variable: "1"}),
-    "draft-tree": Mode("qwen2.5-vl", "float16", speculation(2)),
+    "qwen35_mixed": Mode("qwen3.5", LINEAR, MIXING, head_size=256),
+    "qwen35_mtp": Mode("qwen3.5", (*LINEAR, *MTP)),
+    "glm4v_dense": Mode("glm4v", SMALL_STEPS, MIXING),
+    "glm4v_experts": Mode("glm4v-moe", SMALL_STEPS, MIXING),
+    "glm_ocr": Mode("glm-ocr", SMALL_STEPS, MIXING),
+    "paddleocr": Mode("paddleocr-vl", SMALL_STEPS, MIXING),
 }

@@ -1,150 +1,209 @@
-"""Whole servers in the modes that only a GPU can run. They all start at once."""
+"""Whole servers in the modes that only a GPU can run. Choose modes or checks with -k.
+
+All start at once. Each runs its checks as soon as it is ready, and a failure is printed there and
+then, since the run may be cut short.
+"""
 
 import contextlib
 import functools
 import re
+import time
+import traceback
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
 
 import pytest
+import requests
+import torch
 
+from bench.errors import tail
 from bench.harness import checkpoint
+from bench.harness.fp8 import Fp8Judge
 from bench.harness.judge import Judge
 from bench.harness.prompts import Image, Prompt
-from bench.harness.server import serve
+from bench.harness.server import launch, stop, wait_until_ready
 from tests.server import client
-from tests.server.gpu_modes import MODES, SLOTS
+from tests.server.conversations import Conversations
+from tests.server.gpu_modes import COMMON_ENV, FP8_KV, MIXING, MODES, SLOTS, Mode
 
 pytestmark = [pytest.mark.gpu, pytest.mark.xdist_group("servers")]
-PIXELS_A_TOKEN = {"qwen2.5-vl": 28, "qwen3-vl": 32}
-RESIZED = [Prompt("Look:", Image(150, 100, 5), "What?"), Prompt(Image(90, 201, 6), "And this?")]
+OURS = [name for name, mode in MODES.items() if not mode.stock]
+MIXED = [name for name, mode in MODES.items() if mode.env.items() >= MIXING.items()]
+CASES = []
 
 
-def modes(*prefixes):
-    names = [name for name in MODES if name.startswith(prefixes or "")]
-    return pytest.mark.parametrize("name", names)
+@dataclass(frozen=True)
+class Run(Conversations):
+    mode: Mode
+    kernel_cache: Path
+
+    @contextlib.contextmanager
+    def growth(self, feature):
+        """After the block, it holds how much each of the feature's counters grew."""
+        before, grown = self.server.counters()[feature], {}
+        yield grown
+        after = self.server.counters()[feature]
+        assert after["enabled"], after
+        grown |= {k: v - before.get(k, 0) for k, v in after.items() if type(v) is int}
 
 
-def prompts(family, seed):
-    """No image needs resizing. With a seed of its own, a test finds nothing cached."""
+def on(*names):
+    def register(check):
+        CASES.extend(pytest.param(name, check, id=f"{name}-{check.__name__}") for name in names)
 
-    def image(width, height):
-        return Image(width * PIXELS_A_TOKEN[family], height * PIXELS_A_TOKEN[family], seed)
-
-    return [
-        Prompt("Look:", image(4, 4), "What is it?"),
-        Prompt(f"What is {seed} squared?"),
-        Prompt(image(2, 5), " or ", image(6, 3), "Which?"),
-        Prompt(image(8, 7), "Why?"),
-        Prompt(f"Count: {seed}, {seed + 1},"),
-        Prompt("Tall", image(3, 6)),
-        Prompt(image(5, 5), image(4, 6), image(2, 2), "Three"),
-    ]
+    return register
 
 
-@pytest.fixture(scope="module")
-def models(tmp_path_factory):
-    build = functools.partial(checkpoint.build, head_size=128)
-    return {family: build(tmp_path_factory.mktemp(family), family) for family in PIXELS_A_TOKEN}
-
-
-@pytest.fixture(scope="module")
-def kernel_cache(tmp_path_factory):
-    return tmp_path_factory.mktemp("triton")
-
-
-@pytest.fixture(scope="module")
-def starting(request, models, kernel_cache):
-    """A future for each server that a selected test needs, so a failed start fails only its own."""
-    items = (item for item in request.session.items if item.module is request.module)
-    names = {item.callspec.params["name"] for item in items}
-
-    def start(name):
-        model = models[(mode := MODES[name]).family]
-        env = mode.env | ({"TRITON_CACHE_DIR": str(kernel_cache)} if name == "default" else {})
-        started = serve(model, mode.flags_for(model), env=env, stock=mode.stock, timeout=400)
-        return running.enter_context(started)
-
-    with contextlib.ExitStack() as running, ThreadPoolExecutor(len(names)) as threads:
-        yield {name: threads.submit(start, name) for name in names}
-
-
-@pytest.fixture
-def server(starting, name):
-    return starting[name].result()
-
-
-@pytest.fixture
-def judge(models, name):
-    return Judge(models[MODES[name].family], MODES[name].dtype)
-
-
-def check(server, judge, prompts, **body):
-    with client.another_stream(server):
-        return client.judge_together(server, judge, prompts, new_tokens=24, **body)
-
-
-@modes("default")
-def test_nothing_compiles_once_the_server_is_ready(server, judge, name, kernel_cache):
+@on("default")
+def nothing_compiles_once_the_server_is_ready(run):
     """It comes first, since log-probs bring kernels of their own."""
-    compiled = set(kernel_cache.rglob("*.cubin"))
-    many = [each for seed in (7, 8, 9) for each in prompts(MODES[name].family, seed)]
-    check(server, judge, many, return_logprob=False)
-    assert compiled and set(kernel_cache.rglob("*.cubin")) == compiled
+    compiled = set(run.kernel_cache.rglob("*.cubin"))
+    run.together([each for seed in (7, 8, 9) for each in run.prompts(seed)], return_logprob=False)
+    assert compiled
+    assert {path.name for path in set(run.kernel_cache.rglob("*.cubin")) - compiled} == set()
 
 
-@modes()
-def test_every_token_agrees_with_transformers(server, judge, name):
-    mode = MODES[name]
-    replies = check(server, judge, prompts(mode.family, seed=1))
-    assert server.info()["dtype"] == mode.dtype
-    padded = re.findall(rf"Decode batch.*running-req: [1-{SLOTS - 1}],.*graph: True", server.log())
-    assert padded
-    if "SGLANG_TEST_RETRACT" in mode.env:
+@on(*MODES)
+def every_token_agrees_with_transformers(run):
+    replies = run.together(run.prompts(seed=1))
+    assert run.server.info()["dtype"] == run.mode.dtype
+    padded = rf"Decode batch.*running-req: [1-{SLOTS - 1}],.*graph: True"
+    assert re.findall(padded, run.server.log())[:1]
+    if "SGLANG_TEST_RETRACT" in run.mode.env:
         assert sum(reply["meta_info"]["num_retractions"] > 0 for reply in replies) >= 2
-    if not mode.stock:
-        client.assert_nothing_left_to_stock(server)
-        counters = server.counters()
-        assert counters["backend"] == "triton"
-        assert counters["rotary"]["fused_kv"] == (name != "compile")
+    if not run.mode.stock:
+        client.assert_nothing_left_to_stock(run.server)
+        assert run.server.counters()["backend"] == "triton"
 
 
-@modes("prefill-graphs")
-def test_prompts_replay_from_graphs(server, judge, name):
+@on(*(name for name in OURS if name != "fp8_kv" and not name.startswith("qwen35")))
+def the_rotation_writes_the_kv_cache_unless_compiled(run):
+    rotary = run.server.counters()["rotary"]
+    assert rotary["fused_kv"] == ("--enable-torch-compile" not in run.mode.flags), rotary
+
+
+@on("flashinfer")
+def prompts_replay_from_graphs(run):
     """One at a time, so that each fits a graph, and text follows an image in the same buffers."""
-    start = len(server.log())
-    sent = prompts(MODES[name].family, seed=2)
+    start, sent = len(run.server.log()), run.prompts(seed=2)
     for prompt in sent:
-        client.check(server, judge, prompt)
-    assert len(re.findall("Prefill batch.*graph: True", server.log()[start:])) >= len(sent) - 1
+        run.alone(prompt)
+    replayed = re.findall("Prefill batch.*graph: True", run.server.log()[start:])
+    assert len(replayed) >= len(sent) - 1
 
 
-@modes("mixed")
-def test_mixed_steps_replay_and_agree_with_transformers(server, judge, name):
+@on("default", *MIXED)
+def mixed_steps_replay_and_agree_with_transformers(run):
     """SGLang mixes no request that wants log-probs, so the tokens themselves are judged."""
-    before = server.counters()["mixed"]
-    replies = check(server, judge, prompts(MODES[name].family, seed=3), return_logprob=False)
-    after = server.counters()["mixed"]
-    assert after["replayed_steps"] - before["replayed_steps"] >= len(replies)
-    assert any(reply["meta_info"]["num_retractions"] for reply in replies)
+    with run.growth("mixed") as mixed:
+        replies = run.together(run.prompts(seed=3), return_logprob=False)
+    retracts = "SGLANG_TEST_RETRACT" in run.mode.env
+    assert mixed["replayed_steps"] >= (len(replies) if retracts else 1), mixed
+    assert any(reply["meta_info"]["num_retractions"] for reply in replies) == retracts
 
 
-@modes("default")
-def test_a_launch_with_no_switch_mixes(server, judge, name):
-    before = server.counters()["mixed"]["replayed_steps"]
-    check(server, judge, prompts(MODES[name].family, seed=4), return_logprob=False)
-    assert server.counters()["mixed"]["replayed_steps"] > before
+@on("default", "qwen35_mtp", *MIXED)
+def second_turns_read_what_the_first_left(run):
+    run.check_second_turns(seed=4)
 
 
-@modes("draft")
-def test_speculation_takes_its_positions_from_the_pool(server, judge, name):
+@on(*(name for name in OURS if name != "fp8_dense"))
+def an_image_is_decoded_once_and_encoded_once_from_a_graph(run):
+    image = run.image(5, 4, seed=5)
+    with run.growth("tower") as tower, run.growth("media") as media:
+        for words in ("One:", "Another:"):
+            run.alone(Prompt(words, image, "What is it?"))
+    assert (media["decoded"], media["encoded_tokens"]) == (1, 20), media
+    assert (tower["graph_replays"], tower["eager_runs"]) == (1, 0), tower
+
+
+@on("default", "paged", "glm4v_dense", "glm_ocr", "paddleocr")
+def resized_images_agree_with_transformers(run):
+    run.together([Prompt("Look:", Image(150, 100, 5), "What?"), Prompt(Image(90, 201, 6), "And?")])
+
+
+@on("moe_fp8", "moe_deep_gemm")
+def our_kernel_runs_between_the_experts_products(run):
+    run.alone(Prompt("Experts"))
+    moe = run.server.counters()["moe"]
+    assert moe["enabled"] and moe["kernel_calls"] > 0 and moe["stock_calls"] == 0, moe
+
+
+@on("draft_tree", "qwen35_mtp")
+def speculation_takes_its_positions_from_the_pool(run):
     """The second prompt finds the start of the first cached, so its prefill begins at its image."""
-    for seed in (5, 6):
-        client.check(server, judge, Prompt("Again:", Image(112, 112, seed), "What is it?"))
-    counters = server.counters()
+    prompts = [Prompt("Again:", run.image(4, 4, seed), "What is it?") for seed in (5, 6)]
+    steps = sum(run.alone(prompt, 48)["meta_info"]["spec_verify_ct"] for prompt in prompts)
+    assert steps < 2 * 47, "no draft was accepted"
+    counters = run.server.counters()
     assert {"decode", "target_verify", "draft_extend_v2"} <= counters["steps_by_mode"].keys()
     assert not counters["mixed"]["enabled"]
 
 
-@modes("mixed")
-def test_resized_images_agree_with_transformers(server, judge):
-    check(server, judge, RESIZED)
+def judge_of(mode, model):
+    fp8_kv = FP8_KV[0] in mode.flags
+    if fp8_kv or mode.family.endswith("-fp8"):
+        return Fp8Judge(model, mode.dtype, kv_cache=fp8_kv)
+    return Judge(model, mode.dtype)
+
+
+def run_checks(name, run, checks):
+    """What each check raised, or None."""
+    began = time.monotonic()
+
+    def attempt(title, action):
+        try:
+            action()
+        except Exception as error:
+            log = re.sub(r".*(code batch|fill batch|HTTP/1|Testing retr).*\n", "", run.server.log())
+            cause = tail(traceback.format_exc(limit=-2, chain=False), 12)
+            print(f"\nFAILED {name}-{title}\n{cause}\n  Its log ends:\n{tail(log, 30)}", flush=True)
+            return error
+        print(f"\npassed {name}-{title}, at {time.monotonic() - began:.0f} s", end="", flush=True)
+
+    failure, outcomes = attempt("start", lambda: wait_until_ready(run.server, 400)), {}
+    for check in checks:
+        outcomes[check] = failure or attempt(check.__name__, functools.partial(check, run))
+        if isinstance(outcomes[check], requests.RequestException):
+            failure = outcomes[check]  # the server is gone, so the rest could only repeat it
+    stop(run.server)  # an idle scheduler still takes a core
+    return outcomes
+
+
+@pytest.fixture(scope="module")
+def outcomes(request, tmp_path_factory):
+    checks, folder = {}, tmp_path_factory.mktemp("gpu")
+    for item in request.session.items:
+        if item.module is request.module:
+            case = item.callspec.params
+            checks.setdefault(case["name"], []).append(case["check"])
+
+    @functools.cache
+    def build(family, head_size):
+        return checkpoint.build(folder / f"{family}-{head_size}", family, head_size)
+
+    def start(name):
+        model = build((mode := MODES[name]).family, mode.head_size)
+        cache = {"TRITON_CACHE_DIR": str(folder / "triton")} if name == "default" else {}
+        env = COMMON_ENV | mode.env | cache
+        return model, launch(model, mode.flags_for(model), env=env, stock=mode.stock)
+
+    with contextlib.ExitStack() as stack:
+        capture = request.config.pluginmanager.getplugin("capturemanager")
+        stack.enter_context(capture.global_and_fixture_disabled())
+        stack.callback(torch.set_num_threads, torch.get_num_threads())
+        torch.set_num_threads(1)
+        threads, runs = stack.enter_context(ThreadPoolExecutor(len(checks))), {}
+        for name in checks:  # Transformers loads one model at a time
+            model, starting = start(name)
+            server, mode = stack.enter_context(starting), MODES[name]
+            runs[name] = Run(server, judge_of(mode, model), mode, folder / "triton")
+        done = threads.map(run_checks, runs, runs.values(), checks.values())
+        return dict(zip(runs, done, strict=True))
+
+
+@pytest.mark.parametrize(("name", "check"), CASES)
+def test_server(outcomes, name, check):
+    if error := outcomes[name][check]:
+        pytest.fail(tail(f"{type(error).__name__}: {error}", 5), pytrace=False)

@@ -1,0 +1,96 @@
+"""Judged traffic for any family: crowds beside a running stream, and second turns."""
+
+import collections
+import contextlib
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from uuid import uuid4
+
+from bench.harness.judge import Judge, generated
+from bench.harness.prompts import Image, Prompt
+from bench.harness.server import Server
+from tests.server import client
+
+
+@dataclass(frozen=True)
+class Conversations:
+    server: Server
+    judge: Judge
+
+    def image(self, width, height, seed):
+        """Of that many tokens, with no need to resize."""
+        side = 2 * self.judge.model.config.vision_config.patch_size
+        return Image(width * side, height * side, seed)
+
+    def prompts(self, seed):
+        """With a seed of its own, a test finds nothing cached."""
+        return [
+            Prompt("Look:", self.image(4, 4, seed), "What is it?"),
+            Prompt(f"What is {seed} squared?"),
+            Prompt(self.image(2, 5, seed), " or ", self.image(6, 3, seed), "Which?"),
+            Prompt(self.image(8, 7, seed), "Why?"),
+            Prompt(f"Count: {seed}, {seed + 1},"),
+            Prompt("Tall", self.image(3, 6, seed)),
+            Prompt(*(self.image(*size, seed) for size in ((5, 5), (4, 6), (2, 2))), "Three"),
+        ]
+
+    @contextlib.contextmanager
+    def _another_stream(self):
+        """It decodes for as long as the block runs, and seldom takes this process's time."""
+        body = client.TEXT.generate_body(6000, stream_interval=50)
+        body |= {"return_logprob": False, "stream": True, "rid": uuid4().hex}
+        with (
+            self.server.post("/generate", body, stream=True) as reply,
+            ThreadPoolExecutor() as pool,
+        ):
+            lines = reply.iter_lines(chunk_size=None)
+            next(lines)
+            pool.submit(collections.deque, lines, 0)
+            try:
+                yield
+            finally:
+                self.server.post("/abort_request", {"rid": body["rid"]})
+
+    def _send(self, prompt, new_tokens, body):
+        text = self.judge.text(prompt)
+        return client.generate(self.server, prompt, new_tokens, text=text, **body)
+
+    def _accept(self, history, reply, label):
+        found = self.judge.verdict(history, *generated(reply))
+        assert found.right, (label, found, found.tolerance, reply["meta_info"]["num_retractions"])
+        return reply
+
+    def alone(self, prompt, new_tokens=8):
+        return self._accept([self.judge.encode(prompt)], self._send(prompt, new_tokens, {}), prompt)
+
+    def together(self, prompts, new_tokens=24, **body):
+        """Lengths differ, so requests finish apart and the waiting ones take over their slots."""
+        with self._another_stream(), ThreadPoolExecutor(len(prompts)) as threads:
+            sent = [
+                threads.submit(self._send, prompt, new_tokens + 2 * (i % 4), body)
+                for i, prompt in enumerate(prompts)
+            ]
+        return [
+            self._accept([self.judge.encode(prompt)], reply.result(), prompt)
+            for prompt, reply in zip(prompts, sent, strict=True)
+        ]
+
+    def check_second_turns(self, seed):
+        """Mixed steps leave keys and linear states in the cache, and log-probs then judge them.
+
+        Returns the first turns' replies. The lengths pass the multiples of 64 at which a linear
+        layer's state is kept: in a prompt, and for the text also in its answer.
+        """
+        shown = [Prompt(f"{seed}{n}:", self.image(n, 12, seed), "What is it?") for n in (7, 13)]
+        text = Prompt(f"{seed}: " + "a long story, " * 7)
+        # In turn, since SGLang keeps no state for a prompt that is cut into pieces below 64.
+        replies = [self.together([p], 40, return_logprob=False)[0] for p in (*shown, text)]
+        for prompt in shown:
+            reply = self.alone(Prompt(*prompt.parts, " And this?", self.image(2, 3, seed)))
+            assert reply["meta_info"]["cached_tokens"] >= 64, prompt
+        # As numbers, since random bytes do not survive a trip through text.
+        first, more = self.judge.encode(text), [*replies[-1]["output_ids"], 70, 71, 72]
+        ids = [*first["input_ids"][0].tolist(), *more]
+        reply = client.generate(self.server, text, text=None, input_ids=ids)
+        assert self._accept([first, more], reply, text)["meta_info"]["cached_tokens"] >= 128
+        return replies
