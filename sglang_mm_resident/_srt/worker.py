@@ -15,7 +15,7 @@ from sglang_mm_resident._srt import (
     shared,
     tower,
 )
-from sglang_mm_resident._srt.fixes import compiled_rope_table, glm_ocr_merger
+from sglang_mm_resident._srt.fixes import compiled_rope_table
 from sglang_mm_resident._srt.seams import Seam, require
 
 # Each has `seams()` and `prepare(runner)`.
@@ -42,6 +42,5 @@ def seams() -> list[Seam]:
             uses=("init_attention_backends",),
         ),
         *reporting.seams(),
-        *glm_ocr_merger.seams(),
         *(seam for feature in FEATURES for seam in feature.seams()),
     ]

@@ -10,11 +10,12 @@ def seams() -> list[Seam]:
     from sglang_mm_resident._srt.fixes import (
         draft_media,
         embedding_flush,
+        glm_ocr_merger,
         prefill_deepstack,
         video_frame_attention,
     )
 
-    fixes = draft_media, embedding_flush, prefill_deepstack, video_frame_attention
+    fixes = draft_media, embedding_flush, glm_ocr_merger, prefill_deepstack, video_frame_attention
     return [seam for fix in fixes for seam in fix.seams()]
 
 
