@@ -37,7 +37,6 @@ CHIPS = {
     "sm_100": Chip(148, 32, early_launch=True),
     "gfx942": Chip(304, 64, amd=True),
 }
-NVIDIA_TARGETS = tuple(name for name, target in TARGETS.items() if target.backend == "cuda")
 
 T = TypeVar("T")
 

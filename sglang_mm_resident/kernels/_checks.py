@@ -23,7 +23,7 @@ def require_separate_elements(name: str, tensor: torch.Tensor) -> None:
 
 
 def require_apart(name: str, tensor: torch.Tensor, other_name: str, other: torch.Tensor) -> None:
-    """Refuses two tensors whose memory interleaves, unless they are columns of one matrix."""
+    """Refuses two tensors if a row of one reaches into a row of the other."""
     Apart({name: tensor, other_name: other}, (name, other_name))((tensor, other))
 
 
@@ -42,9 +42,7 @@ class Apart:
     def __call__(self, arguments: Sequence[Any]) -> None:
         for (first, name, a), (second, other_name, b) in self._pairs:
             gap = arguments[second].data_ptr() - arguments[first].data_ptr()
-            if -b.span < gap < a.span and not (
-                a.pitch == b.pitch > 0 and a.width <= gap % a.pitch <= a.pitch - b.width
-            ):
+            if -b.span < gap < a.span and _rows_meet(a, b, gap):
                 raise ValueError(f"{name} overlaps {other_name}")
 
 
@@ -56,10 +54,22 @@ class _Rows(NamedTuple):
     pitch: int
 
 
+def _rows_meet(a: _Rows, b: _Rows, gap: int) -> bool:
+    """`b` starts `gap` bytes after `a`."""
+    if a.pitch == b.pitch and a.width <= gap % a.pitch <= a.pitch - b.width:
+        return False  # columns of one matrix
+    for start in range(-gap, a.span - a.width - gap + 1, a.pitch):
+        # The last row of `b` that starts before this row of `a` ends.
+        nearest = min((start + a.width - 1) // b.pitch * b.pitch, b.span - b.width)
+        if nearest >= 0 and nearest + b.width > start:
+            return True
+    return False
+
+
 def _rows(tensor: torch.Tensor) -> _Rows:
     *inner, (pitch, rows) = _steps(tensor) or [(0, 1)]
     width = tensor.itemsize + sum(stride * (count - 1) for stride, count in inner)
-    return _Rows(width + pitch * (rows - 1), width, pitch)
+    return _Rows(width + pitch * (rows - 1), width, pitch or width)
 
 
 def _steps(tensor: torch.Tensor) -> list[tuple[int, int]]:

@@ -24,6 +24,11 @@ BUILDS = {
     "partial": ("qwen3.5", torch.bfloat16, FUSED),
     "padded": ("head-192", torch.float32, {}),
 }
+# AMD has its own tiling. NVIDIA's targets differ only in the early launch.
+NVIDIA_BUILDS = [(name, "sm_90") for name in BUILDS] + [
+    ("interleaved", "sm_100"),
+    ("gptj", "sm_80"),
+]
 
 
 def launch_of(call, target):
@@ -45,10 +50,10 @@ def machine_code(compiled):
 
 def build_all():
     results = {}
-    for name, (case, dtype, options) in BUILDS.items():
+    for name, target in NVIDIA_BUILDS + [(name, "gfx942") for name in BUILDS]:
+        case, dtype, options = BUILDS[name]
         call, _ = make_call(CASES[case], CPU, dtype, **options)
-        for target in aot.TARGETS:
-            results[name, target] = machine_code(launch_of(call, target).compile(target))
+        results[name, target] = machine_code(launch_of(call, target).compile(target))
     return results, {target: variants_while_serving(target) for target in aot.TARGETS}
 
 
@@ -74,8 +79,7 @@ def built():
     return aot.without_interpreter(build_all)
 
 
-@pytest.mark.parametrize("target", aot.NVIDIA_TARGETS)
-@pytest.mark.parametrize("name", BUILDS)
+@pytest.mark.parametrize(("name", "target"), NVIDIA_BUILDS)
 def test_nvidia_code_has_no_spills_and_128_bit_accesses(built, name, target):
     code = built[0][name, target]
     assert "STACK:0 " in code
@@ -85,8 +89,7 @@ def test_nvidia_code_has_no_spills_and_128_bit_accesses(built, name, target):
     assert "LDG.E.128" in code
 
 
-@pytest.mark.parametrize("target", ["sm_90", "sm_100"])
-@pytest.mark.parametrize("name", BUILDS)
+@pytest.mark.parametrize(("name", "target"), [b for b in NVIDIA_BUILDS if b[1] != "sm_80"])
 def test_no_access_precedes_the_wait_for_the_previous_kernel(built, name, target):
     before, after = built[0][name, target].split("ACQBULK")
     assert not re.search("LDG|STG|PREEXIT", before)
