@@ -54,6 +54,7 @@ MODES = {
     "stock": Mode("qwen2.5-vl", stock=True),
     "default": Mode("qwen3-vl", MANY_SLOTS),
     "flashinfer": Mode("qwen3-vl", ("--attention-backend", "flashinfer", *BREAKABLE), UNMIXED),
+    "split_backends": Mode("qwen3-vl", env=UNMIXED),  # fa3 prefills, and FlashInfer decodes
     "paged": Mode("qwen2.5-vl", ("--page-size", "16", *SMALL_STEPS), MIXING, "float16"),
     "fp8_kv": Mode("qwen3-vl", (*FP8_KV, *SMALL_STEPS), MIXING),
     "fp8_dense": Mode("qwen2.5-vl-fp8", env=UNMIXED | {TOWER.variable: "0"}),

@@ -99,7 +99,10 @@ def mixed_steps_replay_and_agree_with_transformers(run):
     with run.growth("mixed") as mixed:
         replies = run.together(run.prompts(seed=3), return_logprob=False)
     retracts = "SGLANG_TEST_RETRACT" in run.mode.env
-    assert mixed["replayed_steps"] >= (len(replies) if retracts else 1), mixed
+    # Linear layers and an FP8 cache have prefill graphs only where SGLang chooses them.
+    graphless = run.mode.family == "qwen3.5" or FP8_KV[0] in run.mode.flags
+    steps = mixed["replayed_steps"] + (mixed["eager_steps"] if graphless else 0)
+    assert steps >= (len(replies) if retracts else 1), mixed
     assert any(reply["meta_info"]["num_retractions"] for reply in replies) == retracts
 
 
@@ -138,7 +141,7 @@ def speculation_takes_its_positions_from_the_pool(run):
     assert steps < 2 * 47, "no draft was accepted"
     counters = run.server.counters()
     assert {"decode", "target_verify", "draft_extend_v2"} <= counters["steps_by_mode"].keys()
-    assert not counters["mixed"]["enabled"]
+    assert counters["mixed"]["enabled"] == bool(run.mode.env)  # only when asked for
 
 
 def judge_of(mode, model):
