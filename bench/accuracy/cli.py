@@ -3,6 +3,7 @@
 import argparse
 import json
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ from .. import command
 from ..errors import BenchError, note
 
 _TASKS = {
+    "replay": "your own requests: store each reply with its log-probs",
     "mmmu": "MMMU validation: 900 exam questions with images",
     "chartqa": "ChartQA test: 2,500 questions on charts, by relaxed accuracy",
     "gsm8k": "GSM8K test: 1,319 word problems, text only",
@@ -34,48 +36,41 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog=command("accuracy"),
-        description="Score an OpenAI-style server on a benchmark, or compare two runs.",
+        description="Score a server on your own requests or on a benchmark, or compare two runs.",
     )
     commands = parser.add_subparsers(dest="command", required=True)
     for name, summary in _TASKS.items():
         task = commands.add_parser(name, help=summary, description=summary)
-        _add_task_arguments(task)
-        if name == "mmmu":
-            task.add_argument(
-                "--export", type=Path, metavar="FILE", help="write MMMU's official answer format"
-            )
-        else:
-            task.set_defaults(export=None)
+        task.set_defaults(export=None, responses=None)
+        _add_task_arguments(task, name)
 
-    summary = "list the answers that differ between two runs, with a paired significance test"
+    summary = "list the answers that differ between two runs, and judge the difference"
     compare = commands.add_parser("compare", help=summary, description=summary)
     compare.add_argument("a", type=Path, metavar="A", help="the baseline's results file")
     compare.add_argument("b", type=Path, metavar="B", help="the candidate's results file")
-    compare.add_argument(
-        "--check",
-        action="store_true",
-        help="exit with 1 if B is significantly worse than A, or if there is too little to judge",
-    )
+    add = compare.add_argument
+    add("--floor", type=Path, metavar="FILE", help="for replays: a second run of A's server")
+    add("--check", action="store_true", help="exit with 1 if B is worse, or too little is known")
+    add("--same", action="store_true", help="like --check, and also if any answer changed")
     return parser
 
 
-def _add_task_arguments(parser: argparse.ArgumentParser) -> None:
+def _add_task_arguments(parser: argparse.ArgumentParser, task: str) -> None:
     source = parser.add_mutually_exclusive_group()
     source.add_argument(
         "--port", type=_integer(1, 65535), default=30000, help="on 127.0.0.1 (default: 30000)"
     )
     source.add_argument("--base-url", metavar="URL", help="a server elsewhere: http://HOST:PORT")
-    source.add_argument(
-        "--responses", type=Path, metavar="FILE", help="score saved responses, with no server"
-    )
-    add = parser.add_argument
-    add("--dataset-path", type=Path, metavar="PATH", help="a local copy: a folder, or one file")
-    add(
-        "--output",
-        type=Path,
-        metavar="FILE",
-        help="the results file, resumed if it exists (default: results/TASK-N.jsonl)",
-    )
+    add = partial(parser.add_argument, type=Path, metavar="FILE")
+    if task == "replay":
+        add("dataset_path", help="OpenAI chat requests, one JSON body a line")
+    else:
+        source.add_argument("--responses", type=Path, metavar="FILE", help="score saved responses")
+        add("--dataset-path", metavar="PATH", help="a local copy: a folder, or one file")
+    if task == "mmmu":
+        add("--export", help="write MMMU's official answer format")
+    add("--output", help="the results file, resumed if it exists (default: results/TASK-N.jsonl)")
+    add = partial(parser.add_argument)
     add("--limit", type=_integer(1), metavar="N", help="ask N questions, spread over the subjects")
     add("--concurrency", type=_integer(1), default=16, metavar="N", help="(default: 16)")
     add("--model", metavar="NAME", help="needed only if the server lists several")

@@ -8,6 +8,7 @@ from requests.adapters import HTTPAdapter
 from urllib3.util import Retry
 
 from ..errors import BenchError, note
+from ..replay import LENGTH_FIELDS, ROUTE
 from .records import Header
 from .server import Server
 
@@ -51,24 +52,16 @@ class Client:
         except (*_MALFORMED, AttributeError):  # Not SGLang.
             return False, Server()
 
-    def ask(self, content: str | list[dict[str, Any]], run: Header) -> tuple[str, str | None]:
-        """Returns the response and why it ended."""
-        body = {
-            "model": run.model,
-            "messages": [{"role": "user", "content": content}],
-            "max_tokens": run.max_tokens,
-            "temperature": 0,
-            **run.extra_body,
-        }
+    def ask(self, request: dict[str, Any], run: Header) -> dict[str, Any]:
+        """Returns a record's fields for the response."""
+        length = {} if request.keys() & LENGTH_FIELDS else {"max_tokens": run.max_tokens}
+        body = {"model": run.model, "temperature": 0, **length, **request, **run.extra_body}
         try:
             # A session is not thread-safe, and a connection costs little beside a generation.
             with requests.Session() as session:
                 session.mount(self.url, HTTPAdapter(max_retries=self._retry))
                 reply = session.post(
-                    f"{self.url}/v1/chat/completions",
-                    json=body,
-                    headers=self._headers,
-                    timeout=self._timeout,
+                    self.url + ROUTE, json=body, headers=self._headers, timeout=self._timeout
                 )
         except requests.RequestException as error:
             self._models()  # Ends the run if the server is gone.
@@ -103,18 +96,26 @@ class Client:
             ) from error
 
 
-def _completion(reply: requests.Response) -> tuple[str, str | None]:
+def _completion(reply: requests.Response) -> dict[str, Any]:
     try:
         choice = json.loads(reply.content)["choices"][0]
         # Content is null when a reasoning model runs out of tokens while thinking.
         text, finish_reason = choice["message"]["content"] or "", choice.get("finish_reason")
+        steps = (choice.get("meta_info") or {}).get("output_top_logprobs") or []
+        logprobs = [{token: p for p, token, *_ in top if p is not None} for top in steps]
     except _MALFORMED:
         raise RequestFailed(f"not a chat completion: {_describe(reply)}") from None
     if not isinstance(text, str):
         raise RequestFailed(f"the content is not text: {_describe(reply)}")
     if finish_reason in ("abort", "error"):
         raise RequestFailed(f"the server gave up on the request ({finish_reason})")
-    return text, finish_reason
+    tokens = choice.get("response_token_ids") or []
+    return {
+        "response": text,
+        "finish_reason": finish_reason,
+        "tokens": tokens,
+        "logprobs": logprobs,
+    }
 
 
 def _describe(reply: requests.Response) -> str:

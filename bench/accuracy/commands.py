@@ -11,13 +11,11 @@ from . import results
 from .compare import Comparison
 from .records import Header, Record
 from .scoring import Score
-from .tasks import TASKS, Question, Task
+from .tasks import TASKS, Question, replay
 
 
 def evaluate(args: Namespace) -> int:
-    task = TASKS[args.command]
-    records = _recorded(task, args) if args.responses else _collected(task, args)
-    score = Score(task, records)
+    score = Score(TASKS.get(args.command), _recorded(args) if args.responses else _collected(args))
     if args.export:
         _export(score, args.export)
     print(score.report())
@@ -25,23 +23,24 @@ def evaluate(args: Namespace) -> int:
 
 
 def compare(args: Namespace) -> int:
-    comparison = Comparison(results.read(args.a), results.read(args.b))
+    floor = results.read(args.floor) if args.floor else None
+    comparison = Comparison(results.read(args.a), results.read(args.b), floor, args.same)
     print(comparison.report())
-    return 1 if args.check and (comparison.b_is_worse or comparison.doubts) else 0
+    return 1 if (args.check or args.same) and (comparison.faults or comparison.doubts) else 0
 
 
-def _recorded(task: Task, args: Namespace) -> list[Record]:
+def _recorded(args: Namespace) -> list[Record]:
     for flag in ("output", "limit", "dataset_path"):
         if getattr(args, flag):
             raise BenchError(f"--{flag.replace('_', '-')} has no effect with --responses")
     _protect(args.responses, args.export)
     run = results.read(args.responses)
-    if run.task != task.name:
-        raise BenchError(f"{run.path} holds responses to {run.task}, not {task.name}")
+    if run.task != args.command:
+        raise BenchError(f"{run.path} holds responses to {run.task}, not {args.command}")
     return list(run.records.values())
 
 
-def _collected(task: Task, args: Namespace) -> list[Record]:
+def _collected(args: Namespace) -> list[Record]:
     # Scoring and comparing need no HTTP library.
     from .client import Client
     from .runner import collect
@@ -53,14 +52,15 @@ def _collected(task: Task, args: Namespace) -> list[Record]:
     model = client.choose_model(args.model)
     mm_resident, server = client.describe()
     header = Header(
-        task=task.name,
+        task=args.command,
         model=model,
         mm_resident=mm_resident,
         server=server,
         max_tokens=args.max_tokens,
         extra_body=args.extra_body,
     )
-    questions = task.load(args.dataset_path, args.limit)
+    load = TASKS[args.command].load if args.command in TASKS else replay.load
+    questions = load(args.dataset_path, args.limit)
     path = args.output or _default_output(header, questions)
     _protect(path, args.export)
     with closing(results.Writer(path, header)) as writer:
@@ -91,4 +91,4 @@ def _export(score: Score, path: Path) -> None:
     answers = {id_: result.answer or "" for id_, result in score.marks.items()}
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(json.dumps(answers, indent=2) + "\n", encoding="utf-8")
-    note(f"Exported {len(answers)} of {score.task.size} answers to {path}")
+    note(f"Exported {len(answers)} of {TASKS['mmmu'].size} answers to {path}")

@@ -1,41 +1,49 @@
 """Pairs two runs question by question."""
 
 import math
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Sequence
 
 from tabulate import tabulate
 
 from ..errors import BenchError
+from . import partings
 from .results import Run
-from .scoring import Mark, Score
+from .scoring import Mark, mark
 from .tasks import TASKS
 
 ALPHA = 0.05
 _MOST_UNPARSED = 0.9
+_CONTEXT = 12  # characters shown before two replies part
 _Z_95 = 1.959964
 
 
 class Comparison:
-    def __init__(self, a: Run, b: Run) -> None:
-        if a.task != b.task:
-            raise BenchError(f"{a.path} is a run of {a.task}, but {b.path} is of {b.task}")
-        self._a, self._b = a, b
-        marks_a, marks_b = (Score(TASKS[a.task], list(r.records.values())).marks for r in (a, b))
-        self.pairs = {id_: (marks_a[id_], marks_b[id_]) for id_ in sorted(marks_a.keys() & marks_b)}
-        if not self.pairs:
-            raise BenchError(f"no question has a response in both {a.path} and {b.path}")
-        for id_ in self.pairs:
-            first, second = a.records[id_], b.records[id_]
-            prompts = {first.prompt_sha256, second.prompt_sha256} - {None}
-            if first.keys != second.keys or len(prompts) > 1:
-                raise BenchError(f"{id_} has a different prompt or key in {a.path} and {b.path}")
+    def __init__(self, a: Run, b: Run, floor: Run | None = None, same: bool = False) -> None:
+        self._a, self._b, self._ids, self._same = a, b, _paired(a, b), same
+        task = TASKS.get(a.task)
+        records = {id_: (a.records[id_], b.records[id_]) for id_ in self._ids}
+        self.pairs = {i: (mark(task, x), mark(task, y)) for i, (x, y) in records.items() if x.keys}
         self.lost = sum(x.correct and not y.correct for x, y in self.pairs.values())
         self.gained = sum(y.correct and not x.correct for x, y in self.pairs.values())
         self.p_value = mcnemar(self.lost, self.gained)
-        self.doubts = list(self._doubts())
+        self.partings = {} if task else {i: partings.between(*pair) for i, pair in records.items()}
+        self.floor = _floor(a, floor) if floor else []
+        self.limit = partings.limit(self.floor)
+        self.faults, self.doubts = list(self._faults()), list(self._doubts())
+
+    def _faults(self) -> Iterator[str]:
+        if self.p_value < ALPHA and self.lost > self.gained:
+            yield f"B is significantly worse (exact McNemar test, p = {self.p_value:.3g})"
+        if far := sum(each.distance > self.limit for each in self.partings.values()):
+            advice = "" if self.floor else "; --floor measures A's own rounding"
+            yield f"{far} of B's replies differ by more than rounding explains{advice}"
+        parted = sum(not each.same for each in self.partings.values())
+        if self._same and (changed := parted or sum(x != y for x, y in self.pairs.values())):
+            yield f"{changed} answers changed, and --same allows none"
 
     def _doubts(self) -> Iterator[str]:
-        """Why finding no significant loss would prove nothing."""
+        """Why finding no fault would prove nothing."""
         asked, total = self._a.records.keys() | self._b.records.keys(), len(self.pairs)
         for side, (name, run) in enumerate([("A", self._a), ("B", self._b)]):
             if failed := sum(record.response is None for record in run.records.values()):
@@ -43,54 +51,107 @@ class Comparison:
             if missing := len(asked) - len(run.records):
                 yield f"{name} lacks {missing} of the {len(asked)} questions"
             unparsed = sum(pair[side].answer is None for pair in self.pairs.values())
-            if unparsed >= _MOST_UNPARSED * total:
+            if total and unparsed >= _MOST_UNPARSED * total:
                 yield f"{unparsed} of {name}'s {total} responses are unparsed"
         right = sum(a.correct for a, _ in self.pairs.values())
         if self.lost > self.gained and mcnemar(right, 0) >= ALPHA:
             yield f"A has only {right} right, and even losing them all would not be significant"
 
-    @property
-    def b_is_worse(self) -> bool:
-        return self.p_value < ALPHA and self.lost > self.gained
+        if blind := sum(not (each.same or each.token) for each in self.partings.values()):
+            yield f"{blind} replies part where neither run has log-probs"
 
     def report(self) -> str:
         """Markdown, with the verdict last."""
-        a, b, total = self._a, self._b, len(self.pairs)
+        a, b, lines = self._a, self._b, []
+        if a.header and b.header:
+            lines.append(f"settings: {'; '.join(a.header.differences(b.header)) or 'the same'}")
+        if unpaired := len(a.records.keys() | b.records.keys()) - len(self._ids):
+            lines.append(f"left out, failed or missing in either run: {unpaired}")
+        verdicts = []
+        if self.partings:
+            lines += self._tokens()
+            verdicts.append("no difference beyond rounding")
+        else:
+            same = sum(a.records[i].response == b.records[i].response for i in self._ids)
+            lines.append(f"identical responses: {same}/{len(self._ids)}")
+        if self.pairs:
+            lines += self._answers()
+            found = (
+                "B is significantly better" if self.p_value < ALPHA else "no significant difference"
+            )
+            verdicts.append(f"{found} (exact McNemar test, p = {self.p_value:.3g})")
+        doubts = [f"too little to judge: {'; '.join(self.doubts)}"] if self.doubts else []
+        return "\n".join(lines + (doubts + self.faults or ["; ".join(verdicts)]))
+
+    def _tokens(self) -> Iterator[str]:
+        rows = []
+        for id_, each in sorted(self.partings.items(), key=lambda item: -item[1].distance):
+            texts = [run.records[id_].response or "" for run in (self._a, self._b)]
+            start = max(0, partings.common_length(*texts) - _CONTEXT)
+            margin = f"{each.margin:.3f}" if each.token else "-"
+            if not each.same or each.distance > self.limit:
+                cells = (_cell(text[start:]) for text in texts)
+                rows.append((id_, each.token or "-", *cells, margin, f"{each.drift:.3f}"))
+        yield from _table(rows, ["Request", "Parts at token", "A", "B", "Margin", "Drift before"])
+        for name, found in (("B", [*self.partings.values()]), ("the floor", self.floor)):
+            if found:
+                same, far = sum(x.same for x in found), max(x.distance for x in found)
+                yield (
+                    f"identical replies of A and {name}: {same}/{len(found)} "
+                    f"({same / len(found):.1%}); largest margin or drift {far:.3f}"
+                )
+        yield f"limit for rounding: {self.limit:.3f}"
+
+    def _answers(self) -> Iterator[str]:
+        total = len(self.pairs)
         changed = [
-            (id_, _cell(" or ".join(a.records[id_].keys)), _show(x), _show(y))
+            (id_, _cell(" or ".join(self._a.records[id_].keys)), _show(x), _show(y))
             for id_, (x, y) in self.pairs.items()
             if x != y
         ]
-        lines = []
-        if changed:
-            columns = ["Question", "Key", "A", "B"]
-            lines += [tabulate(changed, columns, tablefmt="github", disable_numparse=True), ""]
-        for side, (name, run) in enumerate([("A", a), ("B", b)]):
+        yield from _table(changed, ["Question", "Key", "A", "B"])
+        for side, (name, run) in enumerate([("A", self._a), ("B", self._b)]):
             marks = [pair[side] for pair in self.pairs.values()]
             correct, unparsed = sum(m.correct for m in marks), sum(not m.answer for m in marks)
-            lines.append(f"{name}: {correct}/{total} correct, {unparsed} unparsed ({run.path})")
-        if a.header and b.header:
-            lines.append(f"settings: {'; '.join(a.header.differences(b.header)) or 'the same'}")
-        if unpaired := len(a.records.keys() | b.records.keys()) - total:
-            lines.append(f"left out, failed or missing in either run: {unpaired}")
-        same_text = sum(a.records[i].response == b.records[i].response for i in self.pairs)
+            yield f"{name}: {correct}/{total} correct, {unparsed} unparsed ({run.path})"
         low, high = interval(self.lost, self.gained, total)
-        verdict = "no significant difference"
-        if self.p_value < ALPHA:
-            verdict = f"B is significantly {'worse' if self.b_is_worse else 'better'}"
-        verdict += f" (exact McNemar test, p = {self.p_value:.3g})"
-        if self.doubts:
-            doubts = f"too little to judge: {'; '.join(self.doubts)}"
-            verdict = f"{doubts}\n{verdict}" if self.b_is_worse else doubts
-        lines += [
-            f"identical responses: {same_text}/{total}",
+        yield (
             f"changed answers: {len(changed)}/{total} "
-            f"({self.lost} right only in A, {self.gained} right only in B)",
+            f"({self.lost} right only in A, {self.gained} right only in B)\n"
             f"B - A: {100 * (self.gained - self.lost) / total:+.2f} points "
-            f"(95% interval {100 * low:+.2f} to {100 * high:+.2f})",
-            verdict,
-        ]
-        return "\n".join(lines)
+            f"(95% interval {100 * low:+.2f} to {100 * high:+.2f})"
+        )
+
+
+def _paired(a: Run, b: Run) -> list[str]:
+    """The questions that both answered."""
+    if a.task != b.task:
+        raise BenchError(f"{a.path} is a run of {a.task}, but {b.path} is of {b.task}")
+    ids = []
+    for id_ in sorted(a.records.keys() & b.records.keys()):
+        first, second = a.records[id_], b.records[id_]
+        if (
+            first.keys != second.keys
+            or len({first.prompt_sha256, second.prompt_sha256} - {None}) > 1
+        ):
+            raise BenchError(f"{id_} has a different prompt or key in {a.path} and {b.path}")
+        if None not in (first.response, second.response):
+            ids.append(id_)
+    if not ids:
+        raise BenchError(f"no question has a response in both {a.path} and {b.path}")
+    return ids
+
+
+def _floor(a: Run, again: Run) -> list[partings.Parting]:
+    if a.task != "replay" or not (a.header and again.header):
+        raise BenchError("--floor is for runs of `accuracy replay`")
+    if changes := a.header.differences(again.header):
+        raise BenchError(f"{again.path} is no second run of A's server: {'; '.join(changes)}")
+    return [partings.between(a.records[i], again.records[i]) for i in _paired(a, again)]
+
+
+def _table(rows: Sequence[Sequence[object]], columns: list[str]) -> list[str]:
+    return ["", tabulate(rows, columns, "github", disable_numparse=True), ""] if rows else []
 
 
 def mcnemar(lost: int, gained: int) -> float:
@@ -117,4 +178,4 @@ def _show(result: Mark) -> str:
 
 def _cell(text: str) -> str:
     text = "".join(c if c.isprintable() else " " for c in text)
-    return (text if len(text) <= 40 else text[:37] + "...").replace("|", r"\|")
+    return re.sub(r"[|<[\\]", r"\\\g<0>", text if len(text) <= 40 else text[:37] + "...")

@@ -6,6 +6,7 @@ from pydantic import (
     BaseModel,
     ConfigDict,
     Field,
+    FiniteFloat,
     StringConstraints,
     ValidationError,
     model_validator,
@@ -13,9 +14,9 @@ from pydantic import (
 
 from .server import Server
 
-VERSION = 2
+VERSION = 3
 
-TaskName = Literal["mmmu", "chartqa", "gsm8k"]
+TaskName = Literal["mmmu", "chartqa", "gsm8k", "replay"]
 _Key = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
 _Letter = Annotated[str, StringConstraints(pattern="^[A-Z]$")]
 
@@ -34,8 +35,8 @@ class Header(BaseModel):
     def differences(self, new: "Header") -> list[str]:
         before, after = (header.model_dump(exclude={"version", "server"}) for header in (self, new))
         if self.server and new.server:
-            before |= self.server.settings()
-            after |= new.server.settings()
+            before |= self.server.settings(new.server)
+            after |= new.server.settings(self.server)
         return [
             f"{name} was {_show(before.get(name))}, now {_show(after.get(name))}"
             for name in before | after
@@ -55,12 +56,14 @@ class Record(BaseModel):
     id: _Key
     subject: str | None = None
     question_type: Literal["multiple-choice", "short-answer", "open"]
-    answer: _Key | Annotated[list[_Key], Field(min_length=1)]
+    answer: _Key | Annotated[list[_Key], Field(min_length=1)] = []  # A replay may have none.
     index2ans: dict[_Letter, str] | None = None
     prompt_sha256: str | None = None
     response: str | None = None
     finish_reason: str | None = None
     error: str | None = None
+    tokens: list[int] = []  # These two are a replay's: the reply, and each step's likeliest tokens.
+    logprobs: list[dict[int, FiniteFloat]] = []
 
     @property
     def keys(self) -> list[str]:

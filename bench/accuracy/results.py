@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from .. import lines
 from ..errors import BenchError, note
-from . import lines
 from .records import VERSION, Header, Record, TaskName, explain
 from .tasks import mmmu
 
@@ -55,7 +55,7 @@ class Writer:
 
     def append(self, record: Record) -> None:
         with self._lock:
-            self._write(record.model_dump(exclude_none=True))
+            self._write(record.model_dump(exclude_defaults=True))
             self.records[record.id] = record
 
     def close(self) -> None:
@@ -112,11 +112,11 @@ def _without_torn_line(data: bytes) -> bytes:
 
 def _parse(path: Path, data: bytes) -> Run:
     run = Run(path)
-    for where, line in lines.objects(path, data):
+    for number, line in lines.objects(path, data):
         try:
             _add_line(run, line)
         except ValueError as error:
-            raise BenchError(f"{where}: {explain(error)}") from None
+            raise BenchError(f"{path}, line {number}: {explain(error)}") from None
     return run
 
 
@@ -134,6 +134,8 @@ def _add_line(run: Run, line: dict[str, Any]) -> None:
     record = Record.model_validate(line)
     if (record.response is None) == (record.error is None):
         raise ValueError("a record needs either 'response' or 'error'")
+    if not record.keys and run.task != "replay":
+        raise ValueError("'answer': Field required")
     if run.task == "mmmu":
         record.subject = mmmu.subject_of(record.id)
     earlier = run.records.get(record.id)

@@ -38,9 +38,9 @@ def _pending(questions: list[Question], writer: Writer) -> list[Question]:
             new.append(question)
         elif saved.response is None:
             failed.append(question)
-        elif saved.prompt_sha256 != question.prompt_sha256:
+        elif (saved.prompt_sha256, saved.keys) != (question.prompt_sha256, question.record.keys):
             raise BenchError(
-                f"{question.id} in {writer.path} answers a different prompt: "
+                f"{question.id} in {writer.path} answers a different prompt or key: "
                 "the data set or the instruction changed. Choose another --output."
             )
     # Failed ones go last, so that a few that always fail cannot stop every attempt early.
@@ -79,13 +79,12 @@ class _Workers:
             self.fatal = self.fatal or error
 
     def _ask(self, question: Question) -> None:
-        record = question.record.model_copy(update={"prompt_sha256": question.prompt_sha256})
         try:
-            record.response, record.finish_reason = self._client.ask(
-                question.content(), self._writer.header
-            )
+            found = self._client.ask(question.body(), self._writer.header)
         except RequestFailed as failure:
-            record.error = str(failure)
+            found = {"error": str(failure)}
+        found["prompt_sha256"] = question.prompt_sha256
+        record = question.record.model_copy(update=found)
         self._writer.append(record)
         with self._lock:
             self._bar.update()

@@ -1,7 +1,7 @@
 """Marks responses against their keys and reports the totals."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from tabulate import tabulate
@@ -19,10 +19,13 @@ class Mark:
     correct: bool
 
 
-def mark(task: Task, record: Record) -> Mark:
+def mark(task: Task | None, record: Record) -> Mark:
     """The key decides whether to look for a number or a phrase, but never which one."""
     assert record.response is not None, "a failed request has no mark"
     text, cut_off = record.response, record.finish_reason == "length"
+    if task is None:  # A replay asks for the very text.
+        reply = text.rpartition("</think>")[2].strip()
+        return Mark(reply, reply in record.keys)
     if record.options:
         letter = choices.parse(text, record.options, cut_off=cut_off)
         return Mark(letter, letter in record.keys)
@@ -39,33 +42,41 @@ def mark(task: Task, record: Record) -> Mark:
 
 
 class Score:
-    def __init__(self, task: Task, records: list[Record]) -> None:
+    def __init__(self, task: Task | None, records: list[Record]) -> None:
         self.task = task
         self.failed = [record for record in records if record.response is None]
         self.answered = [record for record in records if record.response is not None]
-        self.marks = {record.id: mark(task, record) for record in self.answered}
+        self.marks = {record.id: mark(task, record) for record in self.answered if record.keys}
 
     def report(self) -> str:
         """Markdown, with `correct: N/M` last."""
-        lines = [self._table(), ""] if self.answered else []
-        seen = {record.subject for record in self.answered + self.failed}
-        if (total := len(self.answered) + len(self.failed)) != self.task.size:
-            lines.append(f"questions: {total}, where the full set has {self.task.size}")
-        if absent := [subject for subject in self.task.subjects if subject not in seen]:
-            lines.append(f"subjects with no question: {_some(absent)}")
+        lines = list(self._coverage(self.task)) if self.task else [f"replies: {len(self.answered)}"]
         if self.failed:
             lines.append(f"failed requests, not scored (run again to retry): {len(self.failed)}")
-            causes = Counter(record.error for record in self.failed)
-            lines += [f"  {count} x {cause}" for cause, count in causes.most_common(_LISTED)]
+            for cause, _ in Counter(record.error for record in self.failed).most_common(_LISTED):
+                lines.append(f"  {_some([r.id for r in self.failed if r.error == cause])}: {cause}")
         if cut_off := [r.id for r in self.answered if r.finish_reason == "length"]:
             lines.append(f"cut off by --max-tokens: {_some(cut_off)}")
-        unparsed = [id_ for id_, result in self.marks.items() if result.answer is None]
-        lines.append(f"unparsed, scored as wrong: {_some(unparsed)}")
-        lines.append(f"correct: {sum(m.correct for m in self.marks.values())}/{len(self.marks)}")
+        if self.task:
+            unparsed = [id_ for id_, result in self.marks.items() if result.answer is None]
+            lines.append(f"unparsed, scored as wrong: {_some(unparsed)}")
+        if self.task or self.marks:
+            lines.append(
+                f"correct: {sum(m.correct for m in self.marks.values())}/{len(self.marks)}"
+            )
         return "\n".join(lines)
 
-    def _table(self) -> str:
-        groups = {s: [r for r in self.answered if r.subject == s] for s in self.task.subjects}
+    def _coverage(self, task: Task) -> Iterator[str]:
+        if self.answered:
+            yield self._table(task) + "\n"
+        seen = {record.subject for record in self.answered + self.failed}
+        if (total := len(self.answered) + len(self.failed)) != task.size:
+            yield f"questions: {total}, where the full set has {task.size}"
+        if absent := [subject for subject in task.subjects if subject not in seen]:
+            yield f"subjects with no question: {_some(absent)}"
+
+    def _table(self, task: Task) -> str:
+        groups = {s: [r for r in self.answered if r.subject == s] for s in task.subjects}
         groups["Overall"] = self.answered
         rows = [self._row(name, records) for name, records in groups.items() if records]
         columns = ["Subject", "Responses", "Unparsed", "Correct", "Accuracy %"]

@@ -6,6 +6,8 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from ..features import active
+
 # Where it listens, what it logs and its secrets change no answer, and do not belong in the file.
 _LEFT_OUT = re.compile(r"^--(host|log-.*|ssl-.*|dist-init-addr)$|-(port|key|key-b|password)$")
 # These hold JSON for a storage service, often with its credentials.
@@ -17,6 +19,7 @@ class Server(BaseModel):
     mm_resident_version: str | None = None
     flags: dict[str, str] = {}
     switches: dict[str, bool | int | float | str | None] = {}
+    features: list[str] | None = None  # those that are on; version 2 did not record them
 
     @classmethod
     def from_info(cls, info: dict[str, Any]) -> "Server":
@@ -27,14 +30,18 @@ class Server(BaseModel):
             mm_resident_version=ours.get("version"),
             flags=_flags(info.get("launch_command") or ""),
             switches=ours.get("switches") or {},
+            features=sorted(active(ours)),
         )
 
-    def settings(self) -> dict[str, object]:
+    def settings(self, other: "Server") -> dict[str, object]:
+        """Those that can be compared with `other`'s."""
+        features = [] if other.features is None else self.features or []
         return {
             "SGLang": self.sglang_version,
             "sglang-mm-resident": self.mm_resident_version,
             **self.flags,
             **self.switches,
+            **dict.fromkeys(features, "on"),
         }
 
 

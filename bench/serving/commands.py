@@ -13,8 +13,9 @@ from pathlib import Path
 
 from sglang_mm_resident import _plugin
 
+from .. import replay
 from ..errors import BenchError, note
-from . import endpoint, machine, plan, replay, results_file, rounds, sharegpt, stats, table
+from . import endpoint, machine, plan, results_file, rounds, sharegpt, stats, table
 from .fleet import Fleet
 from .measure import WARM_UP_SEED, Loader, inspect, warm_up_of
 from .presets import Workload

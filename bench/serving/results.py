@@ -130,7 +130,9 @@ class Results(BaseModel):
 
 def _unequal_work(workload: Workload, pair: Round) -> str | None:
     first, second = pair.baseline, pair.candidate
-    if first.input_tokens != second.input_tokens:
+    # On Qwen3-VL, stock wraps a clip in two markers that the authors' processor leaves out.
+    slack = 2 * workload.requests if workload.frames or workload.source == "replay" else 0
+    if abs(first.input_tokens - second.input_tokens) > slack:
         return f"{first.input_tokens} and {second.input_tokens} input tokens"
     # A replayed request may stop where it likes.
     if first.output_tokens != second.output_tokens and workload.source != "replay":

@@ -13,8 +13,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from .. import replay
 from ..errors import BenchError
-from . import media, replay
+from . import media
 from .presets import Workload
 
 _SHAREGPT_CONTEXT = 4096
@@ -158,6 +159,7 @@ class Traffic:
         for line, entry in list(self.replayed.items())[: workload.prompts]:
             body = {"model": "default", "temperature": 0, "ignore_eos": True, **entry}
             body |= {"stream": True, "stream_options": {"include_usage": True}}
+            body.pop(replay.EXPECTED, None)
             if not body.keys() & replay.LENGTH_FIELDS:
                 body["max_completion_tokens"] = workload.output_tokens
             request = Request(replay.ROUTE, json.dumps(body).encode(), origin=f"line {line}")

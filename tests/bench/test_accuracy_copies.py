@@ -1,6 +1,7 @@
 """Local copies as people have them give the questions that the hub's layout gives."""
 
 import base64
+import csv
 import json
 import shutil
 
@@ -69,6 +70,17 @@ def json_array(source, clean, out):
     return out / "mine.json"
 
 
+def spreadsheet(source, clean, out):
+    """As Excel saves it in Europe, with capitals in the header and empty rows."""
+    lines = jsonl_with_base64(source, clean, out).read_text("utf-8-sig").split("\n")
+    rows = [{name.title(): cell for name, cell in json.loads(x).items()} for x in lines if x]
+    with (out / "mine.CSV").open("w", encoding="utf-8-sig", newline="") as file:
+        writer = csv.DictWriter(file, rows[0], delimiter=";")
+        writer.writeheader()
+        writer.writerows([rows[0], {}, *rows[1:], {}])
+    return out / "mine.CSV"
+
+
 def saved_split(source, clean, out):
     dataset_of(source, clean).save_to_disk(out, num_shards=2)
     return out
@@ -135,6 +147,7 @@ def clean(request, tmp_path_factory):
         jsonl_with_base64,
         jsonl_with_paths,
         json_array,
+        spreadsheet,
         saved_split,
         saved_splits,
         hub_cache_folder,
@@ -174,20 +187,33 @@ ROW = {"query": "q", "label": "1", "human_or_machine": 0, "image": "gone.png"}
 @pytest.mark.parametrize(
     ("name", "text", "message"),
     [
-        ("a.csv", "query,label", r"a\.csv is not a \.parquet, \.arrow or \.jsonl file"),
+        ("a.xlsx", "query,label", r"a\.xlsx is not a \.csv, "),
+        ("a.csv", "query,label\nq,1,2", "line 2 has more cells than the header"),
+        ("a.csv", "query,query\nq,1", "two columns are named query"),
+        ("a.csv", "query;label;type;image\nq;0,25;0;a", "line 2: 0,25 is unclear"),
+        ("a.tsv", "query\tlabel\ttype\timage\nq\t(3.75)\t0\ta", r"line 2: \(3.75\) is unclear"),
         ("a.jsonl", "", "has no rows"),
         ("a.jsonl", '{"prompt": "q"}', r"lacks the columns .* it has \['prompt'\]"),
         ("a.jsonl", json.dumps(ROW), r"line 1: image .* names no file: 'gone\.png'"),
         ("a.jsonl", json.dumps(ROW | {"image": None}), "line 1: image is empty"),
-        ("a.jsonl", "[" * 100_000, "line 1: the JSON is nested too deeply"),
-        ("a.arrow", "junk", r"cannot read .*a\.arrow as arrow"),
+        ("a.jsonl", "[" * 100_000, "cannot read .*recursion"),
+        ("a.arrow", "junk", r"cannot read .*a\.arrow"),
     ],
-    ids=range(7),
+    ids=range(11),
 )
 def test_a_file_that_cannot_be_used_is_named(tmp_path, name, text, message):
     (tmp_path / name).write_text(text)
     with pytest.raises(BenchError, match=message):
         questions("chartqa", tmp_path / name)
+
+
+def test_a_column_that_the_task_would_drop_is_named(tmp_path, capsys):
+    (path := tmp_path / "a.csv").write_text("question,answer,hint\nHow many?,#### 007,few")
+    assert questions("gsm8k", path)[0][2] == ["007"]
+    assert "does not use the columns ['hint']" in capsys.readouterr().err
+    path.write_text(path.read_text().replace("hint", "Image"))
+    with pytest.raises(BenchError, match="the column image, which this task would not send"):
+        questions("gsm8k", path)
 
 
 def test_a_folder_without_the_split_is_named(tmp_path):

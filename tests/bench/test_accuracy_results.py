@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from bench.accuracy import results
 from bench.accuracy.compare import interval
 from tests.bench.accuracy_stubs import accuracy
 
@@ -40,6 +41,27 @@ def test_version_1_opens():
     assert "subjects with no question: 27 (Accounting," in result.out
 
 
+def test_version_2_opens_whole():
+    path = VERSION_1.with_name("accuracy_results_v2.jsonl")
+    header, *records = map(json.loads, path.read_text().splitlines())
+    run = results.read(path)
+    assert run.header.model_dump(exclude_unset=True) == header
+    assert [each.model_dump(exclude_unset=True) for each in run.records.values()] == records
+
+
+def test_same_fails_on_answers_that_a_lenient_key_hides(tmp_path):
+    files = [tmp_path / name for name in "ab"]
+    header = json.loads(VERSION_1.read_text().partition("\n")[0]) | {"task": "chartqa"}
+    for path, total in zip(files, (1000, 1040), strict=True):
+        record = {"question_type": "open", "answer": "1000", "response": f"Answer: {total}"}
+        lines = [header, *(record | {"id": f"test_{n}"} for n in range(50))]
+        path.write_text("\n".join(map(json.dumps, lines)))
+    assert accuracy("compare", *files, "--check").code == 0
+    result = accuracy("compare", *files, "--same")
+    assert (result.code, result.last) == (1, "50 answers changed, and --same allows none")
+    assert accuracy("compare", files[0], files[0], "--same").code == 0
+
+
 def test_recorded_responses_need_no_header(tmp_path):
     path = recorded(tmp_path / "a.jsonl", ["(A)", "It is red.", "B", "\u2028"])
     assert accuracy("mmmu", "--responses", path).last == "correct: 2/4"
@@ -59,7 +81,7 @@ def test_a_file_saved_on_windows_opens(tmp_path, encoding):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda b: b.replace(b'"version": 1', b'"version": 3'), "line 1: results version 3"),
+        (lambda b: b.replace(b'"version": 1', b'"version": 4'), "line 1: results version 4"),
         (lambda b: b + b"[" * 100_000, "a.jsonl, line 6: the JSON is nested too deeply"),
         (lambda b: b.replace(b'"mmmu"', b'"gsm8k"'), "responses to gsm8k, not mmmu"),
         (lambda b: b[:-20], "line 5: damaged JSON"),

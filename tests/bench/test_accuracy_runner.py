@@ -213,8 +213,15 @@ def test_a_file_that_cannot_be_resumed_is_left_as_it_is(chat, change, message):
     assert chat.output.read_bytes() == before
 
 
-def sglang(version="0.5.23", flags="--tp 2 --port 1 --api-key hunter2", ours="0.2.0", moe=False):
+def sglang(
+    version="0.5.23",
+    flags="--tp 2 --port 1 --api-key hunter2",
+    ours="0.2.0",
+    moe=False,
+    mixed=False,
+):
     mm_resident = {"version": ours, "switches": {"SGLANG_MM_RESIDENT_MOE": moe}}
+    mm_resident["mixed"] = {"enabled": mixed}
     return {"version": version, "launch_command": flags, "mm_resident": mm_resident}
 
 
@@ -224,6 +231,7 @@ def sglang(version="0.5.23", flags="--tp 2 --port 1 --api-key hunter2", ours="0.
         (sglang(version="1.0.1"), "(SGLang was '0.5.23', now '1.0.1')"),
         (sglang(ours="0.3.0"), "(sglang-mm-resident was '0.2.0', now '0.3.0')"),
         (sglang(moe=True), "(SGLANG_MM_RESIDENT_MOE was False, now True)"),
+        (sglang(mixed=True), "(mixed was absent, now 'on')"),
         (sglang(flags="--tp 4"), "(--tp was '2', now '4')"),
         (sglang(flags="--enable-lora --tp 2"), "(--enable-lora was absent, now 'on')"),
     ],
@@ -257,6 +265,16 @@ def test_version_1_resumes_with_a_warning(chat):
     assert (result.last, len(chat.bodies)) == ("correct: 4/4", 4)
     assert "does not record its server" in result.err
     assert chat.output.read_text().startswith(old)
+
+
+def test_version_2_resumes_though_it_does_not_say_what_was_on(chat):
+    released = Path(__file__).with_name("accuracy_results_v2.jsonl").read_text()
+    chat.output.write_text(released)
+    chat.server_info = sglang("1.0.1", "--model-path tiny --tp 2", "0.1.0", mixed=True)
+    header = json.loads(released.partition("\n")[0])
+    chat.server_info["mm_resident"]["switches"] = header["server"]["switches"]
+    assert (chat.run().last, len(chat.bodies)) == ("correct: 2/4", 1)
+    assert chat.output.read_text().startswith(released)
 
 
 def edit(chat, old, new):

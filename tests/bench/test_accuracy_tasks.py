@@ -27,7 +27,7 @@ def art_question(root, **changes):
 def sent(question):
     return [
         part.get("text") or base64.b64decode(part["image_url"]["url"].partition(",")[2])
-        for part in question.content()
+        for part in question.body()["messages"][0]["content"]
     ]
 
 
@@ -52,7 +52,9 @@ def test_each_image_follows_its_first_mention(tmp_path):
         blue["bytes"],
     ]
     assert ending.startswith("\n(B) nothing\n")
-    assert question.content()[5]["image_url"]["url"].startswith("data:image/jpeg;base64,")
+    assert question.body()["messages"][0]["content"][5]["image_url"]["url"].startswith(
+        "data:image/jpeg;base64,"
+    )
 
 
 def test_an_unmentioned_image_is_sent_unless_it_belongs_to_the_solution(tmp_path):
@@ -118,8 +120,11 @@ def test_missing_subjects_are_named(tmp_path):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda path: path.write_bytes(path.read_bytes()[:-20]), "cannot read .* as parquet"),
-        (lambda path: path.write_text("version https://git-lfs.github.com/spec/v1"), "LFS pointer"),
+        (lambda path: path.write_bytes(path.read_bytes()[:-20]), "cannot read .*parquet"),
+        (
+            lambda path: path.write_text("version https://git-lfs.github.com/spec/v1"),
+            "git lfs pull",
+        ),
         (lambda path: path.rename(path.with_name("test-00000-of-00002.parquet")), "expects 2"),
         (lambda path: data.write(path, pa.table({"question": ["q"]})), "lacks the columns"),
         (lambda path: data.write(path, pa.table({"question": ["q"], "answer": ["4"]})), "####"),

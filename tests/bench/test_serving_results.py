@@ -66,6 +66,14 @@ def test_a_version_1_file_loses_nothing_on_its_way_to_version_2(tmp_path):
         assert all(row["measurement"] == each[sides[row["server"]]] for row in rows)
 
 
+def test_a_version_2_file_opens_whole(tmp_path):
+    released = VERSION_1.with_name("serving_results_v2.json")
+    old = json.loads(released.read_text())
+    old["setup"]["workloads"][0] |= {"questions": 1, "samples": 1}
+    results_file.write(tmp_path / "r.json", results_file.read(released))
+    assert json.loads((tmp_path / "r.json").read_text()) == old
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_file_saved_on_windows_opens(tmp_path, encoding):
     path = tmp_path / "copy.json"
@@ -237,3 +245,13 @@ def test_a_round_of_unequal_work_counts_for_nothing(tmp_path, field, side_by_sid
         rounds.run(found, 1, tmp_path / "r.json", measure)
     assert "different work on cpu: 8 and 7" in found.faults()[0]
     assert results_file.read(tmp_path / "r.json").comparisons() == []
+
+
+@pytest.mark.parametrize(("more", "counts"), [(4, True), (5, False)])
+def test_each_clip_may_differ_by_its_two_markers(tmp_path, more, counts):
+    def measure(server, *rest):
+        return row_of(server, *rest, input_tokens=900 + more * server.stock)
+
+    found = example(side_by_side=True, workloads=[PRESETS["video"]])
+    rounds.run(found, 1, tmp_path / "r.json", measure)
+    assert bool(found.comparisons()) == counts

@@ -9,9 +9,10 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from bench import replay
 from bench.errors import BenchError
 from bench.harness import checkpoint, shapes
-from bench.serving import generator, media, replay
+from bench.serving import generator, media
 from bench.serving.measure import WARM_UP_SEED, warm_up_of
 from bench.serving.presets import PRESETS
 from bench.serving.traffic import Traffic
@@ -20,8 +21,8 @@ HELLO = {"messages": [{"role": "user", "content": "Héllo\u2028there"}], "max_to
 
 
 @pytest.fixture(scope="module")
-def model(tmp_path_factory):
-    return str(checkpoint.build_weightless(tmp_path_factory.mktemp("7b"), "qwen2.5-vl-7b"))
+def traffic(tmp_path_factory):
+    return Traffic(str(checkpoint.build_weightless(tmp_path_factory.mktemp("7b"), "qwen2.5-vl-7b")))
 
 
 def small(name, **changes):
@@ -36,13 +37,12 @@ def opened(url):
     return Image.open(io.BytesIO(base64.b64decode(url.partition(",")[2])))
 
 
-def test_requests_repeat_for_a_seed_and_no_image_comes_twice(model, tmp_path):
+def test_requests_repeat_for_a_seed_and_no_image_comes_twice(traffic, tmp_path):
     Image.new("RGB", (90, 70), "red").save(tmp_path / "only.PNG")
     (tmp_path / "._only.PNG").write_text("macOS leaves these")
     workloads = [small("short"), small("single", images=2), small("cpu", image_dir=str(tmp_path))]
     loads = [(each, seed) for each in workloads for seed in (1, 2)]
     loads.append((warm_up_of(workloads[0]), WARM_UP_SEED))
-    traffic = Traffic(model)
     made = [traffic.of(*each) for each in loads]
     urls = [url for load in made for (turn,) in load for url in body(turn)["image_data"]]
     assert len({opened(url).tobytes() for url in urls}) == len(urls) == 18
@@ -53,8 +53,8 @@ def test_requests_repeat_for_a_seed_and_no_image_comes_twice(model, tmp_path):
     assert traffic.of(*loads[0]) == made[0] != made[1]
 
 
-def test_each_turn_of_a_chat_extends_the_last_by_one_image(model):
-    turns, _ = Traffic(model).of(small("chat"), 1)
+def test_each_turn_of_a_chat_extends_the_last_by_one_image(traffic):
+    turns, _ = traffic.of(small("chat"), 1)
     for number, (earlier, later) in enumerate(itertools.pairwise(map(body, turns)), start=2):
         assert later["text"].startswith(earlier["text"])
         assert later["image_data"][:-1] == earlier["image_data"]
@@ -62,8 +62,7 @@ def test_each_turn_of_a_chat_extends_the_last_by_one_image(model):
     assert len(turns) == 6
 
 
-def test_the_questions_of_an_album_share_its_images_and_nothing_after_them(model):
-    traffic = Traffic(model)
+def test_the_questions_of_an_album_share_its_images_and_nothing_after_them(traffic):
     (first,), (second,) = traffic.of(small("album"), 1)
     bodies = [body([request]) for request in first]
     assert len({each["text"] for each in bodies}) == 32
@@ -113,11 +112,11 @@ def test_a_replay_file_opens_however_it_was_saved(tmp_path, encoding, newline):
     ("content", "cause"),
     [
         (b"\n", "holds no request"),
-        (json.dumps(HELLO).encode() + b'\n{"messages": [', "line 2: .* one JSON object a line"),
-        (json.dumps(HELLO, indent=1).encode(), "line 1: .* one JSON object a line"),
+        (json.dumps(HELLO).encode() + b'\n{"messages": [', "line 2: .* one JSON object"),
+        (json.dumps(HELLO, indent=1).encode(), "line 1: .* one JSON object"),
         (b'{"prompt": "Hi"}', 'line 1: it has no list of "messages"'),
         (json.dumps(HELLO | {"max_tokens": "5"}).encode(), '"max_tokens" must be a whole number'),
-        (b'{"messages": "caf\xe9"}', "is not text in UTF-8"),
+        (b'{"messages": "caf\xe9"}', "line 1: not UTF-8"),
         (b"[" * 100_000, "line 1: "),
     ],
     ids=range(7),

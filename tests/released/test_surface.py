@@ -46,6 +46,14 @@ def test_switches():
             ["mmmu", "--responses"],
             "correct: 2/3",
         ),
+        (
+            "accuracy_results_v2.jsonl",
+            "9deaab516069",
+            accuracy,
+            ["gsm8k", "--responses"],
+            "correct: 1/3",
+        ),
+        ("serving_results_v2.json", "641db8b2bd67", serving, ["--show"], "1.780"),
         ("serving_results_v1.json", "4ab9c05d1a40", serving, ["--show"], "ours / stock"),
     ],
 )
@@ -54,7 +62,7 @@ def test_results_files(name, sha256, command, flags, output, tmp_path, capsys):
     assert hashlib.sha256(Path(path).read_bytes()).hexdigest().startswith(sha256), (
         "keep it as released"
     )
-    assert command([*flags, path]) == 0
+    assert command([*flags, path]) == (name == "accuracy_results_v2.jsonl")  # it holds an error
     assert output in capsys.readouterr().out
 
 

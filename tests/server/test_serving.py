@@ -19,11 +19,13 @@ from bench.serving.measure import Loader
 from bench.serving.presets import PRESETS
 from bench.serving.results import Contender
 from bench.serving.traffic import Traffic
+from tests.bench.accuracy_stubs import accuracy
 from tests.bench.test_serving_inputs import conversations
-from tests.server import ffmpeg
+from tests.server import ffmpeg, plugins, saboteur
 from tests.server.launching import TORCH
 
 COMMAND = [sys.executable, "-m", "bench.serving"]
+ROLLED_BACK = TORCH | OLDEST_ENV | {"SGLANG_MM_RESIDENT": "0"}
 OURS = Contender(name="ours", stock=False)
 
 
@@ -107,7 +109,7 @@ def test_a_run_that_restarts_its_servers_stops_cleanly(servers, checkpoints, tmp
     assert only.measurement.image_tokens == 8 * ((112 // 28) ** 2 + 2)
 
 
-def test_side_by_side_on_the_newest_sglang(servers, checkpoints, tmp_path):
+def test_side_by_side_on_the_newest_sglang(servers, checkpoints, tmp_path, capsys):
     servers.stop()
     path, libraries = tmp_path / "r.json", tmp_path / "ffmpeg"
     libraries.mkdir()
@@ -138,14 +140,14 @@ def test_side_by_side_on_the_newest_sglang(servers, checkpoints, tmp_path):
     assert ours["cpu"].sglang == NEWEST_VERSION
     assert "| video" in run.stdout
 
-    again = subprocess.run([*COMMAND, "--show", path], capture_output=True, text=True)
-    assert again.stdout == run.stdout
+    capsys.readouterr()
+    assert (main(["--show", str(path)]), capsys.readouterr().out) == (2, run.stdout)
     assert path.with_suffix(".png").exists()
 
 
 def test_a_control_on_running_servers_resumes(servers, tmp_path, capsys):
     """The stock server is our launcher's, rolled back."""
-    server = servers(env=TORCH | OLDEST_ENV | {"SGLANG_MM_RESIDENT": "0"})
+    server = servers(env=ROLLED_BACK)
     assert "is off (SGLANG_MM_RESIDENT=0): serving stock SGLang" in server.log()
     info, path = server.info(), tmp_path / "r.json"
     assert "mm_resident" not in info and "mm_resident" not in info["internal_states"][0]
@@ -157,3 +159,30 @@ def test_a_control_on_running_servers_resumes(servers, tmp_path, capsys):
     rows = results_file.read(path).rows
     assert (rows[:2], [row.measurement.image_tokens for row in rows]) == (first, [4 * 18] * 4)
     assert server.process.poll() is None
+
+
+def test_a_replay_tells_wrong_positions_from_right_ones(servers, tmp_path):
+    """It stands here to share the stock server above. The saboteur wrongs only 196 x 196 images."""
+    for name, size in (("right", 168), ("wrong", 196)):
+        prompts = [Prompt("Look:", Image(size, size, seed), "What is it?") for seed in range(3)]
+        bodies = [{"messages": each.messages(), "max_tokens": 16} for each in prompts]
+        (tmp_path / name).write_text("\n".join(map(json.dumps, bodies)))
+
+    sabotaged = plugins.installed(saboteur.shift_one_delta, tmp_path, TORCH)
+    runs = {"stock": ROLLED_BACK, "again": ROLLED_BACK, "ours": sabotaged, "plain": sabotaged}
+    for run, env in runs.items():
+        for name in ("right", "wrong"):
+            flags = ["--port", servers(env=env).port, "--output", tmp_path / f"{name}.{run}"]
+            flags += ["--extra-body", '{"logprobs": false}'] * (run == "plain")
+            assert accuracy("replay", tmp_path / name, *flags).code == 0
+
+    def check(name, run="ours"):
+        stock, ours, again = (tmp_path / f"{name}.{each}" for each in ("stock", run, "again"))
+        return accuracy("compare", stock, ours, "--floor", again, "--check")
+
+    assert (check("right", "plain").code, check("wrong", "plain").code) == (0, 1)
+    right, wrong = check("right"), check("wrong")
+    assert (right.code, right.last) == (0, "no difference beyond rounding"), right.out
+    assert "identical replies of A and B: 3/3" in right.out
+    assert wrong.code == 1, wrong.out
+    assert wrong.last == "3 of B's replies differ by more than rounding explains"

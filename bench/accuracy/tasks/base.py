@@ -1,8 +1,10 @@
 """What the benchmarks share."""
 
+import ast
 import base64
 import hashlib
 import io
+import warnings
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -59,16 +61,16 @@ class Question:
             digest.update(part.encode() if isinstance(part, str) else part.data)
         return digest.hexdigest()
 
-    def content(self) -> str | list[dict[str, Any]]:
-        """The chat message. Plain text is a string, which every chat template takes."""
-        if len(self.prompt) == 1 and isinstance(self.prompt[0], str):
-            return self.prompt[0]
-        return [
+    def body(self) -> dict[str, Any]:
+        """Plain text goes as a string, which every chat template takes."""
+        parts = [
             {"type": "text", "text": part}
             if isinstance(part, str)
             else {"type": "image_url", "image_url": {"url": part.url()}}
             for part in self.prompt
         ]
+        content = parts[0].get("text", parts) if len(parts) == 1 else parts
+        return {"messages": [{"role": "user", "content": content}]}
 
 
 @dataclass(frozen=True)
@@ -107,3 +109,23 @@ def text_of(row: dict[str, Any], column: str) -> str:
     if not isinstance(value, str) or not value.strip():
         raise ValueError(f"{column} must be text, not {value!r}")
     return value.strip()
+
+
+def keys_of(row: dict[str, Any], column: str) -> str | list[str]:
+    """Several accepted answers may be stored as "['a', 'b']", whereas "[0, 1]" is one answer."""
+    if isinstance(row[column], list):
+        return row[column]
+    answer = text_of(row, column)
+    return (answer.startswith(("['", '["')) and string_list(answer)) or answer
+
+
+def string_list(cell: object) -> list[str] | None:
+    """Files hold lists in Python's syntax. `literal_eval` parses them and runs nothing."""
+    if isinstance(cell, str):
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")  # LaTeX reads as unknown escapes.
+                cell = ast.literal_eval(cell.strip())
+        except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+            return None
+    return [str(item) for item in cell] if isinstance(cell, list) else None

@@ -4,7 +4,7 @@ from typing import Any
 
 from ..parsing import phrases
 from ..records import Record
-from .base import INSTRUCTION, Image, Question, Task, text_of
+from .base import INSTRUCTION, Image, Question, Task, keys_of, text_of
 from .source import Source
 
 _AUTHORS = ("human", "machine")  # Who wrote the question, in the order of the class labels.
@@ -12,13 +12,13 @@ _LABELS = {"0": 0, "human": 0, "human_test": 0, "1": 1, "machine": 1, "augmented
 
 
 def _question(row: dict[str, Any], index: int) -> Question:
-    if (author := str(row["human_or_machine"])) not in _LABELS:
+    if (author := str(row["human_or_machine"]).lower().removesuffix(".0")) not in _LABELS:
         raise ValueError(f"human_or_machine must be one of {', '.join(_LABELS)}, not {author!r}")
     record = Record(
         id=f"test_{index}",
         subject=_AUTHORS[_LABELS[author]],
         question_type="open",
-        answer=row["label"],
+        answer=keys_of(row, "label"),
     )
     instruction = INSTRUCTION.format("one number without units, or as few words as possible")
     text = f"{text_of(row, 'query')}\n\n{instruction}"

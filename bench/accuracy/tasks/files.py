@@ -1,74 +1,78 @@
-"""Reads the rows of one data file, or of one folder that `save_to_disk` wrote."""
+"""Reads the rows of one data file, by its suffix, or of one folder that `save_to_disk` wrote."""
 
 import base64
+import csv
+import io
 import json
 import os
+import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from ... import lines
 from ...errors import BenchError
-from .. import lines
 
-Rows = list[tuple[str, dict[str, Any]]]  # Each after its place, for error messages.
-
-JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+Row = dict[str, Any]
+SPREADSHEETS = (".csv", ".tsv")
 
 
 def is_saved_dataset(path: Path) -> bool:
     return (path / "state.json").is_file()
 
 
-def read(path: Path) -> Rows:
-    if path.is_file():
-        with path.open("rb") as file:
-            start = file.read(100)
-        if start.startswith(b"version https://git-lfs"):
-            raise BenchError(f"cannot read {path}: it is a Git LFS pointer; run `git lfs pull`")
-        # The hub's cache keeps a file's content under a name with no suffix.
-        kind = "parquet" if start.startswith(b"PAR1") else path.suffix.lower().removeprefix(".")
-    else:
-        kind = "a saved data set"
-    if f".{kind}" in JSON_SUFFIXES:
-        rows = _json(path)
-    elif kind in ("parquet", "arrow", "a saved data set"):
-        rows = _numbered(path, _table(path, kind))
-    else:
-        raise BenchError(f"{path} is not a .parquet, .arrow or .jsonl file")
+def read(path: Path) -> list[tuple[str, Row]]:
+    """Each row that holds anything, after its place, with its columns' names in lower case."""
+    try:
+        rows = [
+            (f"{path}, {place}", {name.strip().lower(): cell for name, cell in row.items()})
+            for place, row in _rows(path)
+            if any(cell not in (None, "") for cell in row.values())
+        ]
+    except (OSError, ValueError, LookupError, RecursionError, csv.Error) as error:
+        hint = " A clone needs `git lfs pull`." if path.suffix == ".parquet" else ""
+        raise BenchError(f"cannot read {path}: {error}{hint}") from error
     if not rows:
         raise BenchError(f"{path} has no rows")
     return rows
 
 
-def _json(path: Path) -> Rows:
-    """One array of objects, or else one object a line."""
-    data = path.read_bytes()
-    try:
-        array = json.loads(data)
-    except (ValueError, RecursionError):
-        array = None
-    if isinstance(array, list) and all(isinstance(row, dict) for row in array):
-        return _numbered(path, array)
-    return list(lines.objects(path, data))
-
-
-def _numbered(path: Path, rows: list[dict[str, Any]]) -> Rows:
-    return [(f"{path}, row {number}", row) for number, row in enumerate(rows, start=1)]
-
-
-def _table(path: Path, kind: str) -> list[dict[str, Any]]:
+def _rows(path: Path) -> list[tuple[str, Row]]:
     """As stored: decoding the images would change the bytes that we send."""
-    import pyarrow
-    import pyarrow.parquet
+    suffix = path.suffix.lower()
+    if path.is_dir() or suffix == ".arrow":
+        from datasets import Dataset  # Takes seconds, which other files should not pay.
 
-    try:
-        if kind == "parquet":
-            return pyarrow.parquet.ParquetFile(path).read().to_pylist()
-        from datasets import Dataset  # Takes seconds, which Parquet files should not pay.
+        rows = (Dataset.load_from_disk if path.is_dir() else Dataset.from_file)(str(path)).to_list()
+    elif suffix == ".parquet":
+        import pyarrow.parquet
 
-        load = Dataset.from_file if kind == "arrow" else Dataset.load_from_disk
-        return load(str(path)).data.to_pylist()
-    except (pyarrow.ArrowException, OSError, ValueError, LookupError) as error:
-        raise BenchError(f"cannot read {path} as {kind}: {error}") from error
+        rows = pyarrow.parquet.ParquetFile(path).read().to_pylist()
+    elif suffix in SPREADSHEETS:
+        return list(_spreadsheet(lines.text(path, path.read_bytes())))
+    elif suffix not in (".json", ".jsonl", ".ndjson"):
+        raise BenchError(f"{path} is not a .csv, .tsv, .json, .jsonl, .parquet or .arrow file")
+    elif (text := lines.text(path, data := path.read_bytes())).lstrip().startswith("["):
+        rows = json.loads(text)
+        if not all(isinstance(row, dict) for row in rows):
+            raise ValueError("each entry of the list must be an object")
+    else:
+        return [(f"line {number}", row) for number, row in lines.objects(path, data)]
+    return [(f"row {number}", row) for number, row in enumerate(rows, start=1)]
+
+
+def _spreadsheet(text: str) -> Iterator[tuple[str, Row]]:
+    """Every cell stays text: 007 is not 7, and NA may be an answer."""
+    csv.field_size_limit(sys.maxsize)  # a cell may hold an image
+    separator = max(",;\t|", key=text.lstrip().partition("\n")[0].count)
+    reader = csv.reader(io.StringIO(text, newline=""), delimiter=separator, strict=True)
+    names = [name.strip().lower() for name in next(filter(any, reader), [])]
+    if twice := [name for name in names if name and names.count(name) > 1]:
+        raise ValueError(f"two columns are named {twice[0]}")
+    for cells in reader:
+        if any(cells[len(names) :]):
+            raise ValueError(f"line {reader.line_num} has more cells than the header, {names}")
+        yield f"line {reader.line_num}", dict(zip(names, map(str.strip, cells), strict=False))
 
 
 def image_bytes(cell: object, folder: Path) -> bytes | None:

@@ -1,15 +1,13 @@
 """MMMU's validation split."""
 
-import ast
 import re
 import string
-import warnings
 from typing import Any
 
 from ...errors import note
 from ..parsing import phrases
 from ..records import Record
-from .base import INSTRUCTION, Image, Question, Task, text_of
+from .base import INSTRUCTION, Image, Question, Task, keys_of, string_list, text_of
 from .source import Source
 
 SUBJECTS = (
@@ -33,11 +31,11 @@ def subject_of(id_: str) -> str:
 
 
 def _question(row: dict[str, Any], index: int) -> Question:
-    id_, answer = text_of(row, "id"), row["answer"]
+    id_, kind = text_of(row, "id"), text_of(row, "question_type").lower()
     lines = [text_of(row, "question")]
     options = None
-    if row["question_type"] == "multiple-choice":
-        texts = _string_list(row["options"])
+    if kind == "multiple-choice":
+        texts = string_list(row["options"])
         if texts is None:
             raise ValueError(f"options is not a list of plain values: {row['options']!r}")
         options = dict(zip(string.ascii_uppercase, texts, strict=False))
@@ -47,28 +45,11 @@ def _question(row: dict[str, Any], index: int) -> Question:
     record = Record(
         id=id_,
         subject=subject_of(id_),
-        question_type=row["question_type"],
-        answer=answer if isinstance(answer, list) else _accepted(text_of(row, "answer")),
+        question_type=kind,
+        answer=keys_of(row, "answer"),
         index2ans=options,
     )
     return Question(record, _with_images("\n".join(lines), row))
-
-
-def _accepted(answer: str) -> str | list[str]:
-    """Several accepted answers are stored as "['a', 'b']", whereas "[0, 1]" is one answer."""
-    return (answer.startswith(("['", '["')) and _string_list(answer)) or answer
-
-
-def _string_list(cell: object) -> list[str] | None:
-    """MMMU stores lists in Python's syntax. `literal_eval` parses them and runs nothing."""
-    if isinstance(cell, str):
-        try:
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore")  # LaTeX reads as unknown escapes.
-                cell = ast.literal_eval(cell.strip())
-        except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
-            return None
-    return [str(item) for item in cell] if isinstance(cell, list) else None
 
 
 def _with_images(text: str, row: dict[str, Any]) -> list[str | Image]:
@@ -112,6 +93,7 @@ TASK = Task(
         split="validation",
         columns=("id", "question", "options", "answer", "question_type", "image_1"),
         images=_IMAGE_COLUMNS,
+        others=("explanation", "img_type", "topic_difficulty", "subfield"),
     ),
     question=_question,
     numbers_match=_numbers_match,

@@ -7,8 +7,14 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-from ...errors import BenchError
+from ...errors import BenchError, note
 from . import files
+
+_MEDIA = re.compile(r"(^|_)(image|img|picture|photo|video)s?(_?(\d+|url|path|file))?$")
+# A spreadsheet's decimal comma, negative number or error value would pass for a phrase.
+_UNCLEAR = re.compile(
+    r"-?[\d. ]+,(\d\d?|\d{4,}) ?%?|-?0,\d+|\(\d[\d.,]*\)|\d[\d.,]*-|#[A-Z/0]+[!?]|#N/A|NaN"
+)
 
 
 @dataclass(frozen=True)
@@ -18,6 +24,7 @@ class Source:
     split: str
     columns: tuple[str, ...]
     images: tuple[str, ...] = ()  # These columns are yielded as bytes, or as None if empty.
+    others: tuple[str, ...] = ()  # The data set has them, and no question needs them.
     aliases: Mapping[str, str] = field(default_factory=dict)  # Another copy's name -> ours.
 
     def rows(self, root: Path | None) -> Iterator[tuple[str, dict[str, Any]]]:
@@ -29,9 +36,24 @@ class Source:
                 raise BenchError(
                     f"{path} lacks the columns {missing} of {self.repo}; it has {list(present)}"
                 )
+            self._name_unused(path, [row for _, row in rows])
             for where, row in rows:
+                if path.suffix.lower() in files.SPREADSHEETS:
+                    for cell in filter(_UNCLEAR.fullmatch, (row.get(c, "") for c in self.columns)):
+                        raise BenchError(f"{where}: {cell} is unclear. Write numbers like -1234.5")
                 images = {name: _image(row.get(name), path, where, name) for name in self.images}
                 yield where, dict.fromkeys(self.columns) | row | images
+
+    def _name_unused(self, path: Path, rows: list[dict[str, Any]]) -> None:
+        known = {*self.columns, *self.images, *self.others, *self.aliases}
+        unused = sorted({name for row in rows for name in row.keys() - known if row[name]})
+        if media := [name for name in unused if _MEDIA.search(name)]:
+            raise BenchError(
+                f"{path} has the column {media[0]}, which this task would not send. "
+                "For requests of your own, use `accuracy replay`."
+            )
+        if unused:
+            note(f"warning: this task does not use the columns {unused} of {path}")
 
     def _renamed(self, row: dict[str, Any]) -> dict[str, Any]:
         return {ours: row[name] for name, ours in self.aliases.items() if name in row} | row
@@ -70,7 +92,7 @@ class Source:
     def _of_split(self, root: Path) -> list[Path]:
         """The data whose name or folder names the split, in the first format that has any."""
         saved = [state.parent for state in root.rglob("state.json")]
-        suffixes = (".parquet", ".arrow", ".jsonl")
+        suffixes = (".parquet", ".arrow", ".jsonl", ".csv")
         for paths in (saved, *(root.rglob(f"*{suffix}") for suffix in suffixes)):
             if named := [path for path in paths if self._is_of_split(path)]:
                 return sorted(named)

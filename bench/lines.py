@@ -1,0 +1,39 @@
+"""Reads JSON Lines, for results files, data sets and replayed requests alike."""
+
+import io
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from .errors import BenchError
+
+
+def text(path: Path, data: bytes) -> str:
+    try:
+        return data.decode(json.detect_encoding(data))
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise BenchError(f"{path}, line {line}: not UTF-8 text. Save it as UTF-8.") from None
+
+
+def objects(path: Path, data: bytes) -> Iterator[tuple[int, dict[str, Any]]]:
+    """Yields each line's number and object."""
+    for number, line in enumerate(io.StringIO(text(path, data), newline=None), start=1):
+        where = f"{path}, line {number}"
+        if not (line := line.lstrip("\ufeff").strip()):  # joined files keep each byte-order mark
+            continue
+        try:
+            value = json.loads(line)
+        except json.JSONDecodeError as error:
+            raise BenchError(
+                f"{where}: damaged JSON at column {error.colno} ({error.msg}). Each line must "
+                "hold one JSON object. Repair or delete this one; the others are kept."
+            ) from None
+        except RecursionError:
+            raise BenchError(f"{where}: the JSON is nested too deeply") from None
+        except ValueError as error:  # An integer of thousands of digits.
+            raise BenchError(f"{where}: {error}") from None
+        if not isinstance(value, dict):
+            raise BenchError(f"{where}: each line must hold one JSON object")
+        yield number, value
