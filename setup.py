@@ -11,4 +11,5 @@ setup(
         *(f"{TOOLS}.{name}" for name in find_packages("bench")),
     ],
     package_dir={TOOLS: "bench"},
+    package_data={"sglang_mm_resident": ["alerts.yml"]},
 )
