@@ -67,7 +67,7 @@ def layered(base: Options, modality: str, *layers: Any) -> Options:
 
 
 def _over(base: Options, given: dict[str, Any]) -> Options:
-    return base._replace(**({"nframes": None} if "fps" in given else {}) | given)
+    return (base._replace(nframes=None) if "fps" in given else base)._replace(**given)
 
 
 def _floors_lowered(options: Options) -> Options:

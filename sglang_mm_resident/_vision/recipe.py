@@ -64,8 +64,8 @@ class Recipe:
     def resize(self, frames: np.ndarray, size: Size) -> np.ndarray:
         """(frames, height, width, 3) uint8. Kept in that order, torch resizes it with no copy."""
         if self.pillow:
-            bicubic = Image.Resampling.BICUBIC
-            return np.stack([Image.fromarray(one).resize(size[::-1], bicubic) for one in frames])
+            stills, bicubic = map(Image.fromarray, frames), Image.Resampling.BICUBIC
+            return np.stack([np.asarray(still.resize(size[::-1], bicubic)) for still in stills])
         planes = torch.from_numpy(frames).permute(0, 3, 1, 2)
         planes = vision.resize(planes, list(size), vision.InterpolationMode.BICUBIC, antialias=True)
         return np.ascontiguousarray(planes.permute(0, 2, 3, 1).numpy())

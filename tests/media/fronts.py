@@ -68,6 +68,10 @@ class Front:
         with mock.patch.object(clips, "open_clip", return_value=clip):
             return _media(recipe, files.open_video(b"", recipe, asked), taken=taken)
 
+    def recorded(self, data):
+        recipe = self.recipe("video")
+        return _media(recipe, files.open_video(data, recipe, recipe.defaults))
+
     def even_clip(self, size, total, fps, frames=None, /, **request):
         return self.clip(size, np.arange(total) / fps, total / fps, frames, **request)
 

@@ -14,6 +14,7 @@ from bench.harness.prompts import Image, Prompt, Video
 from sglang_mm_resident._errors import Refusal
 from sglang_mm_resident._srt.media import check
 from tests.media.fronts import Front, patches
+from tests.vision.recording import numbered, numbers, record
 
 QWEN = ["qwen2-vl", "qwen2.5-vl", "qwen3-vl"]
 OTHERS = ["glm4v", "glm4v-moe", "glm-ocr", "paddleocr-vl"]
@@ -94,7 +95,11 @@ def test_a_question_comes_after_the_whole_of_a_minutes_clip(monkeypatch):
 
 def test_an_uneven_clip_is_labelled_with_the_times_at_which_its_frames_are_shown():
     front, starts = Front("qwen3-vl"), [0, 0.5, 1, 8]
-    clip = front.clip((64, 64), starts, 9)
+    recorded = front.recorded(record(numbered(4), times=starts))
+    moments = np.array(recorded.timing.indices) / recorded.timing.fps
+    shown = [sum(start <= moment + 1e-3 for start in starts) - 1 for moment in moments]
+    assert numbers(recorded.pixels) == shown and set(shown) == {0, 1, 2, 3}
+    clip = front.clip((64, 64), np.array(starts), 9)
     assert clip.taken == [0, 1, *[2] * 14, 3, 3]
     text = front.tokenizer.decode(front.lay_out(CLIP, [clip]).ids)
     assert text.startswith("<0.2 seconds><|vision_start|>")
@@ -102,11 +107,11 @@ def test_an_uneven_clip_is_labelled_with_the_times_at_which_its_frames_are_shown
 
 
 @pytest.mark.parametrize("family", [*QWEN, "glm4v", "glm-ocr"])
-@pytest.mark.parametrize("asked", [{}, {"nframes": 8}])
-def test_a_clip_of_one_frame_fills_one_step(family, asked):
-    front = Front(family)
-    clip = front.even_clip((56, 84), 1, 30, **asked)
-    assert clip.taken == [0, 0]
+@pytest.mark.parametrize("settings", [{}, {"nframes": 8}])
+def test_a_clip_of_one_frame_fills_one_step(family, settings):
+    front = Front(family, **settings)
+    clip = front.recorded(record(numbered(2)[1:]))
+    assert numbers(clip.pixels) == [1, 1]
     ((_, spans),) = front.lay_out(front.judge.text(Prompt(Video(1, 1))), [clip]).placed
     assert [last + 1 - first for first, last in spans] == [clip.tokens]
 
