@@ -78,19 +78,24 @@ class Conversations:
     def check_second_turns(self, seed):
         """Mixed steps leave keys and linear states in the cache, and log-probs then judge them.
 
-        Returns the first turns' replies. The lengths pass the multiples of 64 at which a linear
-        layer's state is kept: in a prompt, and for the text also in its answer.
+        Returns the first turns' replies. SGLang notes a linear layer's state after each 64 tokens
+        of a prefill piece, or at multiples of 64 in an answer, and caches a request's last note.
         """
-        shown = [Prompt(f"{seed}{n}:", self.image(n, 12, seed), "What is it?") for n in (7, 13)]
-        text = Prompt(f"{seed}: " + "a long story, " * 7)
-        # In turn, since SGLang keeps no state for a prompt that is cut into pieces below 64.
-        replies = [self.together([p], 40, return_logprob=False)[0] for p in (*shown, text)]
-        for prompt in shown:
+        replies = []
+        for width in (7, 13):  # one piece, then two
+            prompt = Prompt(f"{seed}{width}:", self.image(width, 12, seed), "What is it?")
+            replies += self.together([prompt], 12, return_logprob=False)
             reply = self.alone(Prompt(*prompt.parts, " And this?", self.image(2, 3, seed)))
-            assert reply["meta_info"]["cached_tokens"] >= 64, prompt
-        # As numbers, since random bytes do not survive a trip through text.
-        first, more = self.judge.encode(text), [*replies[-1]["output_ids"], 70, 71, 72]
-        ids = [*first["input_ids"][0].tolist(), *more]
-        reply = client.generate(self.server, text, text=None, input_ids=ids)
-        assert self._accept([first, more], reply, text)["meta_info"]["cached_tokens"] >= 128
+            assert reply["meta_info"]["cached_tokens"] >= 64, (prompt, reply["meta_info"])
+        crowded, lone = (Prompt(f"{seed}{mark} " + "a long story, " * 7) for mark in ":;")
+        replies += self.together([crowded], 40, return_logprob=False)
+        assert self._carry_on(crowded, replies[-1]) >= 64
+        assert self._carry_on(lone, self.alone(lone, 40)) >= 128
         return replies
+
+    def _carry_on(self, prompt, reply):
+        """Returns the tokens found cached. It sends numbers, as random bytes are no valid text."""
+        first, more = self.judge.encode(prompt), [*reply["output_ids"], 70, 71, 72]
+        ids = [*first["input_ids"][0].tolist(), *more]
+        reply = client.generate(self.server, prompt, text=None, input_ids=ids)
+        return self._accept([first, more], reply, prompt)["meta_info"]["cached_tokens"]
