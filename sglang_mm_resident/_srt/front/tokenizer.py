@@ -8,11 +8,12 @@ from typing import Any
 from sglang.srt.runtime_context import get_serving
 
 from sglang_mm_resident._srt import media, metrics, requests, status
+from sglang_mm_resident._srt.fixes import update_flush
 from sglang_mm_resident._srt.front import shared_counts
 from sglang_mm_resident._srt.seams import Seam
 
 # Each has `front_seams()`.
-FEATURES = (requests, media)
+FEATURES = (requests, media, update_flush)
 
 _APP_VARIABLE, _APP = "SGLANG_HTTP_SERVER_APP_PATH", "sglang_mm_resident._srt.front.http_app:app"
 
