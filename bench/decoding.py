@@ -126,6 +126,12 @@ def _cost(decode: Callable[[bytes], np.ndarray], data: bytes) -> Cost:
     return Cost(seconds, cpu_seconds, _megabytes("VmHWM") - before)
 
 
+def _summary(costs: tuple[Cost, ...]) -> Cost:
+    """The least time, and the most memory."""
+    seconds, cpu_seconds, megabytes = zip(*map(astuple, costs), strict=True)
+    return Cost(min(seconds), min(cpu_seconds), max(megabytes))
+
+
 @dataclass(frozen=True)
 class Row:
     name: str
@@ -140,8 +146,8 @@ def _rows(rounds: int) -> Iterator[Row]:
         ours, theirs = (side(data) for side in sides)
         if not np.array_equal(ours, theirs):
             raise BenchError(f"{name}: our pixels differ from the peer's.")
-        costs = [[astuple(_cost(side, data)) for side in sides] for _ in range(rounds)]
-        best = (Cost(*cost) for cost in np.min(costs, 0).tolist())
+        costs = [[_cost(side, data) for side in sides] for _ in range(rounds)]
+        best = map(_summary, zip(*costs, strict=True))
         stated = (open_clip(data) if clip else open_image(data)).peak_bytes + ours.nbytes
         return Row(name, next(best), next(best), stated / 2**20)
 
@@ -172,8 +178,9 @@ def main() -> None:
     parser.add_argument("--check", action="store_true", help="exit with 1 if a target is missed")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as directory:
-        # Only a new process reads these.
+        # Only a new process reads these. In a virtual machine, a huge page's cost varies 30-fold.
         os.environ.update(library_env(Path(directory)), OMP_NUM_THREADS="1")
+        os.environ["NUMPY_MADVISE_HUGEPAGE"] = "0"
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
             rows = process.submit(measure, args.rounds).result()
     table = [
