@@ -18,6 +18,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from dataclasses import astuple, dataclass
 from pathlib import Path
+from typing import Any
 
 import av
 import numpy as np
@@ -92,6 +93,7 @@ def sglangs_clip(data: bytes) -> np.ndarray:
 
 def clip_of(seconds: int) -> bytes:
     """A pan at 720p. Encoding is slow, so its first three seconds repeat."""
+    source: Any
     with av.open(io.BytesIO(_pan()), "r") as source:
         packets = [(bytes(p), p.pts, p.dts, p.is_keyframe) for p in source.demux() if p.size]
         template = source.streams.video[0]

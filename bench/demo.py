@@ -10,15 +10,17 @@ from typing import Any
 import torch
 
 from .harness import checkpoint
+from .harness.files import Logo, PhoneClip, PhonePhoto
 from .harness.judge import Judge, generated
-from .harness.prompts import Image, Prompt
+from .harness.prompts import Prompt
 from .harness.server import Server, ServerError, serve
 from .harness.signals import unwind_on_signals
 
 CHATS = {
     "text": Prompt("What is the capital of France?"),
-    "one image": Prompt(Image(224, 224), "Describe this image."),
-    "two images": Prompt(Image(112, 168, 1), Image(196, 112, 2), "What differs?"),
+    "JPEG": Prompt(PhonePhoto(320, 240), "Describe this photo."),
+    "PNG, JPEG": Prompt(Logo(196, 112, 1), PhonePhoto(112, 168, 2), "What differs?"),
+    "MP4": Prompt(PhoneClip(320, 240), "What happens?"),
 }
 
 

@@ -1,11 +1,12 @@
-"""Thousands of mixed requests, with repeated media, aborts, bad input and weight updates."""
+"""Thousands of mixed requests, with repeated files, aborts, bad input and weight updates."""
 
 import argparse
 import random
+import secrets
 import shutil
 import sys
 import tempfile
-import time
+import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -18,14 +19,15 @@ import torch
 from tqdm import tqdm
 
 from .harness import checkpoint
+from .harness.files import Logo, PhoneClip, PhonePhoto
 from .harness.judge import FP32_TOLERANCE, Judge, generated
-from .harness.prompts import Image, Prompt
+from .harness.prompts import Image, Prompt, Video
 from .harness.server import Server, serve
 from .harness.signals import unwind_on_signals
 
 FLAGS = [
     *("--device", "cpu", "--chunked-prefill-size", "64", "--enable-mixed-chunk"),
-    *("--max-running-requests", "12", "--context-length", "512"),
+    *("--max-running-requests", "12", "--context-length", "1024"),
     *("--mm-preprocess-cache-size-mb", "2"),
 ]
 ENV = {
@@ -37,11 +39,14 @@ ENV = {
     "MALLOC_MMAP_THRESHOLD_": "16384",
 }
 WAVES = 4
+# Weights are updated once in this many requests, while the others are in flight.
+UPDATE_EVERY = 50
 # The most that each may grow over the second half.
 MAX_GROWTH = {"scheduler MB": 8, "front MB": 8, "shared memory MB": 1, "open files": 8}
 # Each kind of bad input, and words of which the error must hold one.
 BAD_INPUT = {
     "corrupt image": ("image",),
+    "corrupt clip": ("video",),
     "too long": ("context length", "too long", "maximum allowed length"),
     "missing image": ("image", "placeholder"),
 }
@@ -55,29 +60,70 @@ class Job:
 
 
 def make_job(draw: random.Random, logprobs: bool) -> Job:
-    (kind,) = draw.choices(("good", "aborted", *BAD_INPUT), (85, 6, 3, 3, 3))
-    parts: list[str | Image] = [f"{draw.random()} " * draw.randint(1, 3)]
+    (kind,) = draw.choices(("good", "aborted", *BAD_INPUT), (83, 6, 3, 2, 3, 3))
+    parts: list[str | Image | Video] = [f"{draw.random()} " * draw.randint(1, 3)]
     for _ in range(2 if kind in BAD_INPUT else draw.choice((0, 1, 1, 2))):
         # Half of the images are among twenty favourites.
         seed = draw.randrange(20 if draw.random() < 0.5 else 2**31)
-        width, height = random.Random(seed).choices(range(80, 260), k=2)
-        parts += [Image(width, height, seed), "and" * draw.randint(0, 4)]
-    prompt = Prompt(*parts, "x" * 600 * (kind == "too long"))
+        own = random.Random(seed)
+        file = own.choice((Image, PhonePhoto, Logo))
+        width, height = own.choices(range(80, 260), k=2)
+        parts += [file(width, height, seed), "and" * draw.randint(0, 4)]
+    if kind == "corrupt clip" or draw.random() < 0.05:
+        parts.append(PhoneClip(96, 64, seed=draw.randrange(2 if draw.random() < 0.5 else 2**31)))
+    prompt = Prompt(*parts, "x" * 1100 * (kind == "too long"))
     body = prompt.generate_body(300 if kind == "aborted" else draw.randint(1, 16))
     body["return_logprob"] = logprobs
     if kind == "corrupt image":
-        body["image_data"][1] = body["image_data"][1][:202]
+        body["image_data"][1] = body["image_data"][1][:-200]
+    elif kind == "corrupt clip":
+        body["video_data"][0] = body["video_data"][0][:-1200]
     elif kind == "missing image":
         body["image_data"].pop()
     return Job(kind, prompt, body)
 
 
-def send(server: Server, job: Job) -> requests.Response:
-    if job.kind != "aborted":
-        return server.post("/generate", job.body)
-    with server.post("/generate", job.body | {"stream": True}, stream=True) as response:
-        next(response.iter_lines())
-    return response
+class Traffic:
+    """Sends the jobs, and now and then aborts them all to swap between two sets of weights."""
+
+    def __init__(self, server: Server, admin_key: str, paths: tuple[Path, Path]) -> None:
+        self._server, self._paths = server, paths
+        self._admin = {"Authorization": f"Bearer {admin_key}"}
+        self._updating = threading.Lock()
+        self.updates: list[requests.Response] = []
+        self.interrupted: list[Job] = []
+
+    def send(self, number: int, job: Job) -> requests.Response:
+        if number % UPDATE_EVERY == UPDATE_EVERY // 2:
+            self._update()
+        if job.kind == "aborted":
+            with self._server.post("/generate", job.body | {"stream": True}, stream=True) as reply:
+                next(reply.iter_lines(), None)
+            return reply
+        while True:
+            done = len(self.updates)
+            reply = self._server.post("/generate", job.body)
+            overlapped = self._updating.locked() or len(self.updates) > done
+            if not (overlapped and _was_aborted(reply)):
+                return reply
+            self.interrupted.append(job)
+
+    def _update(self) -> None:
+        with self._updating:
+            version = len(self.updates) + 1
+            body = {
+                "model_path": str(self._paths[version % 2]),
+                "weight_version": str(version),
+                "abort_all_requests": True,
+            }
+            route = "/update_weights_from_disk"
+            self.updates.append(self._server.post(route, body, headers=self._admin))
+
+
+def _was_aborted(reply: requests.Response) -> bool:
+    if not reply.ok:
+        return "abort" in reply.text.lower()
+    return reply.json()["meta_info"]["finish_reason"]["type"] == "abort"
 
 
 def _megabytes(process: psutil.Process) -> float:
@@ -119,22 +165,21 @@ def soak(model: Path, count: int, seed: int) -> list[str]:
     jobs = [make_job(draw, logprobs=i // 50 % 3 != 1) for i in range(count)]
     paths = model, model / "other"
     judges = Judge(model), with_another_tower(*paths)
-    replies, used = [], []
-    with serve(model, FLAGS, env=ENV, progress=True) as server, ThreadPoolExecutor(16) as clients:
+    replies: list[requests.Response] = []
+    used, key = [], secrets.token_hex()
+    flags = [*FLAGS, "--admin-api-key", key, "--weight-version", "0"]
+    with serve(model, flags, env=ENV, progress=True) as server, ThreadPoolExecutor(16) as clients:
+        traffic = Traffic(server, key, paths)
         for wave in tqdm(range(WAVES), desc="sending", disable=None):
-            share = jobs[wave * count // WAVES : (wave + 1) * count // WAVES]
-            sent = clients.map(lambda job: send(server, job), share)
-            replies += [(judges[wave % 2], response) for response in sent]
+            share = range(wave * count // WAVES, (wave + 1) * count // WAVES)
+            replies += clients.map(lambda number: traffic.send(number, jobs[number]), share)
             used.append(usage(server))
-            server.post("/abort_request", {"abort_all": True})
-            time.sleep(1)  # the update's flush fails until the aborted requests have left
-            update = {"model_path": str(paths[(wave + 1) % 2])}
-            server.post("/update_weights_from_disk", update).raise_for_status()
         counters = server.counters()  # raises if the server has died
 
-    faults, worst, retractions = [], 0.0, 0
+    faults = [f"weight update: {update.text[:200]}" for update in traffic.updates if not update.ok]
+    worst, retractions = 0.0, 0
     judging = tqdm(jobs, desc="judging", disable=None)
-    for job, (judge, response) in zip(judging, replies, strict=True):
+    for job, response in zip(judging, replies, strict=True):
         if job.kind in BAD_INPUT:
             named = any(word in response.text.lower() for word in BAD_INPUT[job.kind])
             if response.status_code != 400 or not named:
@@ -142,6 +187,7 @@ def soak(model: Path, count: int, seed: int) -> list[str]:
         elif not response.ok:
             faults.append(f"{job.prompt}: HTTP {response.status_code} {response.text[:200]}")
         elif job.kind == "good":
+            judge = judges[int(response.json()["meta_info"]["weight_version"]) % 2]
             found = judge.verdict([judge.encode(job.prompt)], *generated(response.json()))
             worst = max(worst, found.logprob_error)
             retractions += response.json()["meta_info"]["num_retractions"]
@@ -159,6 +205,9 @@ def soak(model: Path, count: int, seed: int) -> list[str]:
         faults.append(f"steps were left to stock code: {counters['stock_steps_by_mode']}")
     if not retractions or not counters["steps_by_mode"].get("mixed"):
         faults.append("no retraction or no mixed chunk occurred: send more requests")
+    if not traffic.interrupted:
+        faults.append("no weight update met a request in flight: send more requests")
+    print(f"weight updates: {len(traffic.updates)}, sent again: {len(traffic.interrupted)}")
     print("requests:", dict(Counter(job.kind for job in jobs)))
     print(f"steps: {counters['steps_by_mode']}, retractions: {retractions}")
     print("media:", counters["media"])

@@ -130,7 +130,8 @@ class _Decoding:
                 if self._missing:
                     self._decode(self._runs(back), careful=back > 0)
             if self._missing:
-                second = self._timeline.times[min(self._missing)]
+                first = min(self._missing)
+                second = self._timeline.times[first]
                 raise Refusal("media", f"its frame at {second:.2f} s cannot be decoded.")
             return self._result
         finally:
@@ -168,8 +169,8 @@ class _Decoding:
         threads = 1 if careful else _THREADS // decoders
         with video_stream(self._clip._data) as stream, ThreadPoolExecutor(decoders) as pool:
             queue = self._read(stream, runs, ahead=decoders > 1)
-            for work in [pool.submit(self._work, queue, threads, careful) for _ in range(decoders)]:
-                work.result()
+            for done in [pool.submit(self._work, queue, threads, careful) for _ in range(decoders)]:
+                done.result()
 
     def _read(self, stream: Any, runs: list[_Run], ahead: bool) -> Iterator[_Job]:
         """Unless a run is read `ahead`, the next must wait until it has been decoded."""

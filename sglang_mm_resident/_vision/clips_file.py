@@ -77,7 +77,7 @@ def video_stream(data: bytes) -> Iterator[Any]:
         yield stream
 
 
-def packets(stream: Any) -> Iterator[av.Packet]:
+def packets(stream: Any) -> Iterator[Any]:
     """As far as the file can be read, which is where a player stops."""
     with contextlib.suppress(av.FFmpegError, OSError):
         yield from (packet for packet in stream.container.demux(stream) if packet.size)

@@ -75,7 +75,7 @@ class Picture:
         rows = max(_BAND // width, 1)
         for top in range(0, height, rows):
             band = image.crop((0, top, width, min(top + rows, height)))
-            pixels[0, top : top + rows] = to_rgb(band)
+            pixels[0, top : top + rows] = np.asarray(to_rgb(band))
         return pixels, profile
 
 

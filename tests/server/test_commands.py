@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 
+from bench.soak import BAD_INPUT
 from tests.server.launching import TORCH
 
 
@@ -18,5 +19,5 @@ def run(servers, *command):
 
 def test_short_soak(servers):
     output = run(servers, "bench.soak", "--requests", "200")
-    assert all(kind in output for kind in ("aborted", "corrupt image", "too long", "missing image"))
+    assert all(kind in output for kind in ("aborted", *BAD_INPUT, "weight updates: 4"))
     assert output.endswith("faults: 0\n")

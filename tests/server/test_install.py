@@ -83,4 +83,4 @@ def test_a_git_url_serves_qwen2_vl_and_runs_the_demo(python, servers, judges, py
     servers.stop()
     check_tools(python, module=True)
     output = tool(python, "demo")
-    assert output.count("ok: ") == 3 and '"stock_steps": 0' in output
+    assert output.count("ok: ") == 4 and '"stock_steps": 0' in output
