@@ -7,12 +7,14 @@ from collections.abc import AsyncIterator
 
 from sglang_mm_resident._errors import Refusal
 
-# Large jobs queue apart, so that they neither hold up a photograph nor starve behind many.
+# Clips and large images queue apart: they neither hold up a photograph nor starve behind many.
 LARGE_JOB = 256 << 20
 ORDINARY_BYTES = 1 << 30
 LARGE_BYTES = 2 << 30
 # A job between this and LARGE_BYTES has its lane to itself.
 LARGEST_JOB = 8 << 30
+# However small, a clip may take seconds. Charging it this much leaves threads for images.
+_LEAST_CLIP = LARGE_BYTES // 16
 
 
 class Budget:
@@ -20,9 +22,9 @@ class Budget:
         self._ordinary, self._large = _Lane(ORDINARY_BYTES), _Lane(LARGE_BYTES)
 
     @contextlib.asynccontextmanager
-    async def holding(self, size: int) -> AsyncIterator[None]:
-        lane = self._large if size > LARGE_JOB else self._ordinary
-        size = min(size, lane.size)
+    async def holding(self, size: int, clip: bool) -> AsyncIterator[None]:
+        lane = self._large if clip or size > LARGE_JOB else self._ordinary
+        size = min(max(size, clip * _LEAST_CLIP), lane.size)
         await lane.take(size)
         try:
             yield

@@ -122,7 +122,9 @@ class Library:
     async def _take_turn(self, unseen: Unseen, decoding: _Decoding) -> Media | Refusal:
         if known := self.get(unseen.key):  # another request decoded it since we looked
             return known
-        async with self._budget.holding(unseen.header.peak_bytes):
+        async with self._budget.holding(
+            unseen.header.peak_bytes, unseen.recipe.modality == "video"
+        ):
             decoding.started = True
             result = await in_thread(self._threads, self._decode, unseen, decoding.stop)
         if isinstance(result, Media):

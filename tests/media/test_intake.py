@@ -157,6 +157,21 @@ def test_decoding_keeps_to_its_budget_and_large_files_hold_up_no_small_one(front
     asyncio.run(scenario())
 
 
+def test_clips_leave_room_and_threads_for_images():
+    async def scenario():
+        own = budget.Budget()
+        async with contextlib.AsyncExitStack() as held:
+            for size, clip in [(1, True)] * 16 + [(budget.LARGE_JOB, False)] * 4:
+                await asyncio.wait_for(held.enter_async_context(own.holding(size, clip)), 20)
+            late = [own.holding(1, clip) for clip in (True, False)]
+            waiting = [asyncio.create_task(turn.__aenter__()) for turn in late]
+            await asyncio.sleep(0)
+            assert not any(task.done() for task in waiting)
+        await asyncio.wait_for(asyncio.gather(*waiting), 20)
+
+    asyncio.run(scenario())
+
+
 def test_a_request_of_many_files_leaves_threads_for_others(front, decodings):
     send = front(threads=2)
 

@@ -7,6 +7,7 @@ import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import fastapi
 import numpy as np
 from sglang.srt.runtime_context import get_mm, get_serving
 
@@ -166,7 +167,8 @@ def _note_client(
 ) -> None:
     original(manager, obj, request, **kwargs)
     ours = isinstance(manager.mm_processor, ResidentProcessor)
-    if ours and request and not getattr(obj, "background", False) and obj.contains_mm_input():
+    waiting = isinstance(request, fastapi.Request) and not getattr(obj, "background", False)
+    if ours and waiting and obj.contains_mm_input():
         for rid in obj.rid if isinstance(obj.rid, list) else [obj.rid]:
             manager.mm_processor.clients[rid] = request
 
