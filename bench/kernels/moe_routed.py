@@ -60,8 +60,8 @@ class Rows:
         self.x = torch.randn(rows, 2 * model.width, dtype=torch.bfloat16, device=device)
         self.outputs = routed.empty_outputs(self.x, GROUP_SIZE)
 
-    def ours(self, *tile: routed.Tile) -> timing.Call:
-        return functools.partial(routed.launch, self.x, self.routing, *self.outputs, *tile)
+    def ours(self, tile: routed.Tile = routed.TILE) -> timing.Call:
+        return functools.partial(routed.launch, self.x, self.routing, *self.outputs, tile)
 
     def stock(self) -> timing.Call:
         from sglang.kernels.ops.activation.activation import silu_and_mul

@@ -41,7 +41,7 @@ def compile_for_hopper():
     for rows in (1, 16, 37):
         for routing, live in routings(torch.zeros(rows, dtype=torch.int32), block=rows):
             x = torch.empty(len(live), 1536, dtype=torch.bfloat16)
-            call = (x, routing, *routed.empty_outputs(x, 128), routed.Tile(), aot.CHIPS["sm_90"])
+            call = (x, routing, *routed.empty_outputs(x, 128), routed.TILE, aot.CHIPS["sm_90"])
             launches += aot.capture(lambda call=call: routed.launch(*call))
     variants = {launch.variant("sm_90"): launch for launch in launches}
     return [launch.compile("sm_90").asm["ptx"] for launch in variants.values()]

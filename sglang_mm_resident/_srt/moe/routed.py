@@ -114,7 +114,7 @@ def _product(
         original(A, B, bias, C, relay.first_scales, *args, **options)
         relay.quantised = routed.empty_outputs(C, relay.group_size)
         routed.launch(C, relay.sorted if options["c_sorted"] else relay.unsorted, *relay.quantised)
-        C.set_()
+        C.set_()  # type: ignore[call-overload]
     else:
         codes, scales = relay.quantised
         original(codes, B, bias, C, scales, *args, **options)

@@ -33,8 +33,11 @@ class Routing(NamedTuple):
 
 
 class Tile(NamedTuple):
-    elements: int = 2048
-    warps: int = 4
+    elements: int
+    warps: int
+
+
+TILE = Tile(2048, 4)
 
 
 # These arguments change with the token count, so Triton must not compile a variant for each.
@@ -97,7 +100,7 @@ def launch(
     routing: Routing,
     codes: torch.Tensor,
     scales: torch.Tensor,
-    tile: Tile = Tile(),  # noqa: B008
+    tile: Tile = TILE,
     chip: Chip | None = None,
 ) -> None:
     """`x` is (rows, 2H) and contiguous, gate then up. Dead rows' outputs are left as they were.
