@@ -1,6 +1,7 @@
 """Talks to an OpenAI-style server, and tells a failed request from a lost server."""
 
 import json
+import math
 from typing import Any
 
 import requests
@@ -102,7 +103,10 @@ def _completion(reply: requests.Response) -> dict[str, Any]:
         # Content is null when a reasoning model runs out of tokens while thinking.
         text, finish_reason = choice["message"]["content"] or "", choice.get("finish_reason")
         steps = (choice.get("meta_info") or {}).get("output_top_logprobs") or []
-        logprobs = [{token: p for p, token, *_ in top if p is not None} for top in steps]
+        logprobs = [
+            {token: p for p, token, *_ in top if p is not None and math.isfinite(p)}
+            for top in steps
+        ]
     except _MALFORMED:
         raise RequestFailed(f"not a chat completion: {_describe(reply)}") from None
     if not isinstance(text, str):

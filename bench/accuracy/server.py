@@ -36,12 +36,12 @@ class Server(BaseModel):
     def settings(self, other: "Server") -> dict[str, object]:
         """Those that can be compared with `other`'s."""
         features = [] if other.features is None else self.features or []
+        ours = {**self.switches, **dict.fromkeys(features, "on")}
         return {
             "SGLang": self.sglang_version,
             "sglang-mm-resident": self.mm_resident_version,
             **self.flags,
-            **self.switches,
-            **dict.fromkeys(features, "on"),
+            **(ours if other.switches else {}),  # Against stock, every one of them would differ.
         }
 
 

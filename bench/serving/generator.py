@@ -137,7 +137,7 @@ def figures(load: Load) -> dict[str, float]:
     tokens = np.concatenate([counts[1:] for _, counts in pieces])
     if not waits.size:
         raise BenchError("no reply came in several pieces, so there is no gap to time")
-    series = {
+    series: dict[str, Any] = {
         "ttft": [times[0] for times in streams],
         "e2e_latency": [times[-1] for times in streams],
         "tpot": [(times[-1] - times[0]) / (len(times) - 1) for times in streams if times[1:]],

@@ -82,7 +82,7 @@ def test_a_replayed_line_that_the_server_rejects_is_named(default_server, checkp
 def test_a_shared_prefix_is_counted(default_server, checkpoints, preset, streams):
     workload = PRESETS[preset].but(prompts=1, size=(448, 448), output_tokens=3)
     row = loader_of(checkpoints()).measure(OURS, default_server.url, workload, 1, None)
-    assert row.measurement.output_tokens == 3 * streams
+    assert (row.fault, row.measurement.output_tokens) == (None, 3 * streams)
     assert 1 <= row.measurement.generator["prefilled_over_distinct"] < streams
 
 

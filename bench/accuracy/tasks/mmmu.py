@@ -45,7 +45,7 @@ def _question(row: dict[str, Any], index: int) -> Question:
     record = Record(
         id=id_,
         subject=subject_of(id_),
-        question_type=kind,
+        question_type=kind,  # type: ignore[arg-type]  # the record checks it
         answer=keys_of(row, "answer"),
         index2ans=options,
     )
