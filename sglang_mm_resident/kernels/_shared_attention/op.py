@@ -46,23 +46,9 @@ def shared_attention(
         raise ValueError("k and v must have one layout, with adjacent lanes and adjacent pages")
     if len(q) > MOST_ROWS:
         raise ValueError(f"a plan holds at most {MOST_ROWS} rows, not {len(q)}")
-    if uses_triton(q):
-        _launch(out, q, k, v, page_table, lengths, table, scale, tiling)
-    else:
+    if not uses_triton(q):
         shared_attention_twin(out, q, k, v, page_table, lengths, table, scale)
-
-
-def _launch(
-    out: torch.Tensor,
-    q: torch.Tensor,
-    k: torch.Tensor,
-    v: torch.Tensor,
-    page_table: torch.Tensor,
-    lengths: torch.Tensor,
-    table: torch.Tensor,
-    scale: float,
-    tiling: Tiling,
-) -> None:
+        return
     group, most_parts = tiling.heads // tiling.kv_heads, tiling.most_parts(len(q))
     parts = q.new_empty(tiling.kv_heads, most_parts, group, tiling.head_size)
     log_weights = q.new_empty(parts.shape[:-1], dtype=torch.float32)
