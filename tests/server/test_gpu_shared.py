@@ -8,12 +8,11 @@ import pytest
 from bench.harness import checkpoint
 from bench.harness.judge import Judge
 from bench.harness.server import serve
-from sglang_mm_resident._switches import SHARED
 from tests.server.sharing import ask_together, questions
 
 pytestmark = [pytest.mark.gpu, pytest.mark.xdist_group("servers")]
 FLAGS = (
-    *("--attention-backend", "fa3", "--dtype", "bfloat16", "--mem-fraction-static", "0.97"),
+    *("--dtype", "bfloat16", "--mem-fraction-static", "0.97"),
     *("--max-running-requests", "40", "--cuda-graph-bs-decode", "4", "32", "36", "40"),
     *("--max-total-tokens", "65536"),
 )
@@ -38,8 +37,7 @@ class GpuJudge(Judge):
 @pytest.fixture(scope="module")
 def starting(tmp_path_factory):
     def start(family):
-        flags, env = (*FLAGS, *MODES[family]), {SHARED.variable: "1"}
-        return running.enter_context(serve(models[family], flags, env=env, timeout=400))
+        return running.enter_context(serve(models[family], (*FLAGS, *MODES[family]), timeout=400))
 
     models = {
         family: checkpoint.build(tmp_path_factory.mktemp(family), family, 128) for family in MODES

@@ -17,7 +17,6 @@ from sglang_mm_resident._srt.seams import Seam, install, require
 from sglang_mm_resident._srt.shared import check, decode, graphs
 from sglang_mm_resident._srt.shared.decode import Groups, Rule
 from sglang_mm_resident._srt.state import STATE
-from sglang_mm_resident._switches import SHARED
 from sglang_mm_resident.kernels._shared_attention import op, plan
 
 _CONFLICTING_FLAGS = (
@@ -67,8 +66,6 @@ def _why_not(runner: Any, config: Any) -> str | None:
     backend = runner.decode_attention_backend_str
     if (backend, runner.device) not in (("fa3", "cuda"), ("torch_native", "cpu")):
         return f"the decode attention backend is {backend}, and not fa3"
-    if runner.device == "cuda" and not SHARED.asked_for:
-        return f"on a GPU it takes {SHARED.variable}=1"
     if config.cuda_graph_config.decode.backend not in (Backend.FULL, Backend.DISABLED):
         return "decode graphs are not full ones"
     if runner.kv_cache_dtype != runner.dtype or runner.use_mla_backend:
