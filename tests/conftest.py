@@ -21,3 +21,12 @@ def device():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not HAS_GPU:
         pytest.skip("needs a GPU")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection_modifyitems(config, items):
+    """The scheduler's tests have a process of their own, so -k must keep the test that starts it."""
+    starters = [item for item in items if item.path.name == "test_scheduler.py"]
+    yield
+    if config.option.keyword:
+        items += [item for item in starters if item not in items]

@@ -1,4 +1,4 @@
-"""Imports run bench -> _srt -> _state -> kernels, and no feature imports another."""
+"""Imports run bench -> _srt -> _vision, _families and _state -> kernels, and no feature imports another."""
 
 import ast
 from pathlib import Path
@@ -8,8 +8,10 @@ import sglang_mm_resident
 PACKAGE = Path(sglang_mm_resident.__file__).parent
 OURS = PACKAGE.name
 FORBIDDEN = {
-    "kernels": ("sglang.", "bench.", f"{OURS}._state.", f"{OURS}._srt."),
+    "kernels": ("sglang.", "bench.", *(f"{OURS}.{n}." for n in ("_state", "_vision", "_srt"))),
     "_state": ("sglang.", "bench.", f"{OURS}._srt."),
+    "_vision": ("sglang.", "bench.", f"{OURS}._srt."),
+    "_families": ("sglang.", "bench.", f"{OURS}._srt."),
     "_srt": ("bench.", f"{OURS}.bench."),
 }
 

@@ -9,12 +9,15 @@ from bench.harness.versions import NEWEST_VERSION, OLDEST_ENV, OLDEST_VERSION
 
 @pytest.mark.parametrize(("version", "env"), [(NEWEST_VERSION, {}), (OLDEST_VERSION, OLDEST_ENV)])
 def test_scheduler_suite(version, env, pytestconfig):
+    chosen = pytestconfig.option.keyword
+    options = ["-q", "-p", "no:cacheprovider", "-k", chosen]
     done = subprocess.run(
-        [sys.executable, "-m", "pytest", "tests/scheduler", "-q", "-p", "no:cacheprovider"],
+        [sys.executable, "-m", "pytest", "tests/scheduler", *options],
         cwd=pytestconfig.rootpath,
         env=os.environ | env,
         capture_output=True,
         text=True,
     )
-    assert done.returncode == 0, done.stdout[-12000:] + done.stderr[-3000:]
+    none_chosen = chosen and done.returncode == pytest.ExitCode.NO_TESTS_COLLECTED
+    assert done.returncode == 0 or none_chosen, done.stdout[-12000:] + done.stderr[-3000:]
     assert f"Tested on SGLang {version}" in done.stdout

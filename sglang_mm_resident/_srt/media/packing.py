@@ -39,7 +39,7 @@ def _release(links: list[Any]) -> None:
 async def _send(
     original: Callable[..., Awaitable[Any]], manager: Any, tokenized_obj: Any, **kwargs: Any
 ) -> Any:
-    items = tokenized_obj.mm_inputs.mm_items if tokenized_obj.mm_inputs else ()
+    items = tokenized_obj.mm_inputs.mm_items if tokenized_obj.mm_inputs else []
     if len(items) > _FEW_ITEMS and is_ours(items[0]) and envs.SGLANG_USE_PICKLE_IPC.get():
         await asyncio.to_thread(Packed, tokenized_obj)
     return await original(manager, tokenized_obj, **kwargs)
