@@ -25,7 +25,7 @@ def pytest_runtest_setup(item):
 
 @pytest.hookimpl(wrapper=True)
 def pytest_collection_modifyitems(config, items):
-    """The scheduler's tests have a process of their own, so -k must keep the test that starts it."""
+    """The scheduler's tests run in their own process, so -k must keep the test that starts it."""
     starters = [item for item in items if item.path.name == "test_scheduler.py"]
     yield
     if config.option.keyword:

@@ -1,4 +1,4 @@
-"""Imports run bench -> _srt -> _vision, _families and _state -> kernels, and no feature imports another."""
+"""Imports run from bench and _srt down to kernels, and no feature imports another."""
 
 import ast
 from pathlib import Path
