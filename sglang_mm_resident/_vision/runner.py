@@ -5,7 +5,7 @@ What it does depends on the order of calls alone, so tensor-parallel ranks stay 
 
 import itertools
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -40,6 +40,7 @@ class Piece(NamedTuple):
 class RunnerCounters(NamedTuple):
     uploaded_bytes: Callable[[int], None]
     encoded_tokens: Callable[[int], None]
+    encoded_ahead: Callable[[int], None]
     hits: Callable[[int], None]
     evictions: Callable[[int], None]
     encoded_again: Callable[[int], None]
@@ -67,6 +68,7 @@ class VisionRunner:
     _held: dict[PieceKey, torch.Tensor] = field(default_factory=dict)
     _advanced: dict[PieceKey, torch.Tensor] = field(default_factory=dict)
     _paused: tuple[PieceKey, Iterator[tuple[float, torch.Tensor]]] | None = None
+    _encoded_tokens: int = 0
 
     def missing(self, pieces: Iterable[Piece]) -> list[Piece]:
         """Those that the tower has yet to encode, each once. Asking changes nothing."""
@@ -80,10 +82,10 @@ class VisionRunner:
         """Its tokens, and more for a large piece, whose attention grows with their square."""
         return sum(self.tower.block_work(piece.tokens)) if self.tower else piece.tokens
 
-    def encode(self, pieces: Sequence[Piece]) -> int:
-        """Has the next step's pieces ready. Returns how many tokens it had to encode."""
-        with self.step_stream():
-            return self._hold(pieces)
+    def encode(self, pieces: Sequence[Piece]) -> None:
+        """Has the next step's pieces ready."""
+        with self._ahead_of_step():
+            self._hold(pieces)
 
     def gather(self, pieces: Sequence[Piece]) -> list[torch.Tensor]:
         """Within a step: each piece's rows, for all of the step's pieces of one modality."""
@@ -106,7 +108,7 @@ class VisionRunner:
             self._paused = None
         if not (missing := self.missing(pieces)):
             return True
-        with self.step_stream():
+        with self._ahead_of_step():
             if not self._paused:
                 totals = itertools.accumulate(map(self.work, missing))
                 whole = missing[: sum(total <= budget for total in totals)]
@@ -124,7 +126,14 @@ class VisionRunner:
         self._held, self._advanced, self._paused = {}, {}, None
         self.counters.store_bytes(0)
 
-    def _hold(self, pieces: Sequence[Piece]) -> int:
+    @contextmanager
+    def _ahead_of_step(self) -> Iterator[None]:
+        before = self._encoded_tokens
+        with self.step_stream():
+            yield
+        self.counters.encoded_ahead(self._encoded_tokens - before)
+
+    def _hold(self, pieces: Sequence[Piece]) -> None:
         """Holds just these, of their modalities."""
         modalities = {piece.key.video for piece in pieces}
         held = {key: rows for key, rows in self._held.items() if key.video not in modalities}
@@ -140,7 +149,6 @@ class VisionRunner:
             else:
                 missed.append(piece)
         self._held = held | self._encode(missed) if missed else held
-        return sum(piece.tokens for piece in missed)
 
     def _resume(self, budget: float) -> dict[PieceKey, torch.Tensor]:
         assert self._paused
@@ -173,6 +181,7 @@ class VisionRunner:
         return patches, frames
 
     def _keep(self, key: PieceKey, rows: torch.Tensor) -> torch.Tensor:
+        self._encoded_tokens += len(rows)
         self.counters.encoded_tokens(len(rows))
         self.counters.encoded_again(int((self, key) in self.store.evicted))
         self.counters.evictions(self.store.put((self, key), rows, frame=key.video))

@@ -27,6 +27,7 @@ _NEED_A_STEP = ("enable_lora", "lora_paths", "enable_pdmux")
 _COUNTERS = RunnerCounters(
     status.Counter("media.uploaded_bytes", "Pixel bytes handed to the device").add,
     status.Counter("media.encoded_tokens", "Tokens out of the vision tower").add,
+    status.Counter("media.ahead.tokens", "Tokens encoded before their step was prepared").add,
     status.Counter("media.store_hits", "Images and frames whose embedding was in the store").add,
     status.Counter("media.store_evictions", "Embeddings evicted from the store").add,
     status.Counter("media.encoded_again", "Images and frames encoded again after eviction").add,
@@ -50,9 +51,8 @@ def prepare(runner: Any) -> None:
             count(0)
         vision = _start(VisionRunner, runner, EmbeddingStore(_store_bytes()))
         _check_patchify(config.hf_config.vision_config, vision)
-        if status.decide("media.ahead", _why_not_ahead(runner.server_args), log=False):
-            vision.runs_ahead = True
-            steps.AHEAD.add(0)
+        why_not = _why_not_ahead(runner.server_args)
+        vision.runs_ahead = status.decide("media.ahead", why_not, log=False)
 
 
 def _start(kind: type[VisionRunner], runner: Any, store: EmbeddingStore) -> VisionRunner:

@@ -6,13 +6,10 @@ from typing import Any
 import torch
 from sglang.srt.managers import mm_schedule
 
-from sglang_mm_resident._srt import status
 from sglang_mm_resident._srt.media.item import is_ours, pieces_of
 from sglang_mm_resident._srt.seams import Seam
 from sglang_mm_resident._srt.state import STATE
 from sglang_mm_resident._vision.runner import DraftVisionRunner, VisionRunner
-
-AHEAD = status.Counter("media.ahead.tokens", "Tokens encoded before their step was prepared")
 
 
 def _encode_ahead(original: Callable[..., None], batch: Any) -> None:
@@ -27,7 +24,7 @@ def _encode_ahead(original: Callable[..., None], batch: Any) -> None:
             for piece in pieces_of(req.multimodal_inputs.mm_items, req.prefix_len, req.extend_end)
         ]
         if pieces:
-            AHEAD.add(vision.encode(pieces))
+            vision.encode(pieces)
     original(batch)
 
 
