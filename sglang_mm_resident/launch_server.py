@@ -4,8 +4,8 @@ import os
 import sys
 from importlib.metadata import version
 
-from sglang_mm_resident import __version__, _plugin, _switches
-from sglang_mm_resident._errors import LaunchError, not_installed
+from sglang_mm_resident import __version__, _launch, _switches
+from sglang_mm_resident._errors import LaunchError
 
 __all__: list[str] = []
 
@@ -19,42 +19,24 @@ def _switches_help() -> str:
 
 
 def _serve(argv: list[str]) -> None:
-    if not os.environ.get(_switches.PLUGIN.variable, "").strip():
-        os.environ[_switches.PLUGIN.variable] = "1"
-    if not _plugin.wanted():
+    if not _launch.switch_on():
         print(
             f"sglang-mm-resident {__version__} is off ({_switches.PLUGIN.variable}=0): "
             "serving stock SGLang.",
             file=sys.stderr,
             flush=True,
         )
-    _plugin.choose_platform(argv)
-
-    # Importing SGLang picks the platform, so it has to come after the lines above.
+    sglang = _launch.load_sglang(argv)
     try:
-        from sglang.launch_server import run_server
-        from sglang.srt.plugins import load_plugins
-        from sglang.srt.server_args import prepare_server_args
-        from sglang.srt.utils import kill_process_tree
-    except ImportError as error:
-        raise not_installed(str(error)) from error
-
-    load_plugins()
-    if _switches.PLUGIN.on:
-        from sglang_mm_resident._srt import seams
-        from sglang_mm_resident._srt.front import launch
-
-        seams.require(launch.seams())
-    try:
-        server_args = prepare_server_args(argv)
+        server_args = sglang.prepare_server_args(argv)
     except SystemExit as stop:
         if stop.code == 0:  # SGLang has printed its help
             print(_switches_help())
         raise
     try:
-        run_server(server_args)
+        sglang.run_server(server_args)
     finally:
-        kill_process_tree(os.getpid(), include_parent=False)
+        sglang.kill_process_tree(os.getpid(), include_parent=False)
 
 
 if __name__ == "__main__":

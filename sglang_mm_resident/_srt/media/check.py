@@ -35,9 +35,14 @@ def recipes(processor: Any, settings: dict[str, Any], config: Any) -> dict[str, 
     return found
 
 
+def why_not_options(settings: Any) -> str | None:
+    others = ", ".join(sorted(options.unknown(settings or {})))
+    return f"--mm-process-config sets {others}" if others else None
+
+
 def _checked(modality: str, family: Family, processor: Any, settings: Any) -> Recipe:
-    if others := options.unknown(settings or {}):
-        raise selfcheck.Mismatch(f"--mm-process-config sets {', '.join(sorted(others))}")
+    if reason := why_not_options(settings):
+        raise selfcheck.Mismatch(reason)
     part = getattr(processor, f"{modality}_processor")
     if getattr(part, "cap_pixels_per_frame", None) or not part.do_resize:
         raise selfcheck.Mismatch("its processor has its own rule for sizes")

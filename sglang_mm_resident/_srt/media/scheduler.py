@@ -51,7 +51,7 @@ def prepare(runner: Any) -> None:
             count(0)
         vision = _start(VisionRunner, runner, EmbeddingStore(_store_bytes()))
         _check_patchify(config.hf_config.vision_config, vision)
-        why_not = _why_not_ahead(runner.server_args)
+        why_not = why_not_ahead(runner.server_args)
         vision.runs_ahead = status.decide("media.ahead", why_not, log=False)
 
 
@@ -71,7 +71,7 @@ def _start(kind: type[VisionRunner], runner: Any, store: EmbeddingStore) -> Visi
     return STATE.put(vision)
 
 
-def _why_not_ahead(server_args: Any) -> str | None:
+def why_not_ahead(server_args: Any) -> str | None:
     ranks = get_parallel()
     if ranks.pp_size > 1 or ranks.attn_tp_size != ranks.tp_size:
         return "ranks that share the model run different steps"

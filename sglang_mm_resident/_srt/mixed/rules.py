@@ -6,6 +6,7 @@ from sglang.srt.arg_groups import overrides
 from sglang.srt.model_executor.cuda_graph_config import Backend
 
 from sglang_mm_resident._families import FAMILIES
+from sglang_mm_resident._features import NEEDS_SGLANG_1, opt_in
 from sglang_mm_resident._srt import flags
 from sglang_mm_resident._switches import MIXED
 
@@ -40,7 +41,7 @@ def why_not(server_args: Any) -> str | None:
         return f"{name} is not one of our model families"
     # In 0.5.23 a mixed step may corrupt the linear layers' cached states.
     if (family.needs_sglang_1 or has_linear_layers(model)) and not flags.is_sglang_1(config):
-        return f"on {name} it needs SGLang 1.0.1"
+        return f"on {name} it {NEEDS_SGLANG_1}"
     if reason := flags.first_set(config, _CONFLICTING_FLAGS):
         return reason
     for name in ("pp_size", "attn_dp_size", "dcp_size"):
@@ -53,7 +54,7 @@ def why_not(server_args: Any) -> str | None:
     if config.chunked_prefill_size <= 0:
         return "chunked prefill is off"
     if not MIXED.asked_for and (cause := _why_not_by_default(server_args, config)):
-        return f"{cause}, so it takes {MIXED.variable}=1"
+        return f"{cause}, so {opt_in(MIXED)}"
     return None
 
 

@@ -21,7 +21,7 @@ def prepare(runner: Any) -> None:
     table = runner.req_to_token_pool
     status.facts["backend"] = backend_name(table.req_to_token)
     status.facts.setdefault("active", False)
-    if reason := _why_stock(runner):
+    if reason := why_not(runner.model_config):
         role = "draft model" if runner.is_draft_worker else "model"
         logger.info("mm_resident: this %s runs on stock positions: %s", role, reason)
     elif admission.pool_of(table) is None:
@@ -34,8 +34,8 @@ def prepare(runner: Any) -> None:
         )
 
 
-def _why_stock(runner: Any) -> str | None:
-    if not runner.model_config.model_is_mrope:
+def why_not(model_config: Any) -> str | None:
+    if not model_config.model_is_mrope:
         return "it does not use MRoPE"
     if get_exec().deterministic.rl_on_policy_target is not None:
         return "--rl-on-policy-target ignores the delta on purpose"

@@ -12,6 +12,7 @@ from sglang.srt.runtime_context import get_exec, get_observability, get_parallel
 
 from sglang_mm_resident import _switches
 from sglang_mm_resident._errors import SUPPORTED_SGLANG
+from sglang_mm_resident._features import OWN_KERNEL
 from sglang_mm_resident._srt import flags
 
 # By name, so that no model is imported. Their subclasses do more in `forward`.
@@ -36,20 +37,26 @@ def has_norm(layer: Any) -> bool:
     return hasattr(layer, "q_norm")
 
 
-def why_not_model(runner: Any, layers: list[Any]) -> str | None:
-    if not runner.model_config.model_is_mrope:
+def why_not_on_this_server(model_config: Any) -> str | None:
+    if not model_config.model_is_mrope:
         return "the model does not use MRoPE"
     if not _switches.ROTARY.on:
         return f"{_switches.ROTARY.variable} is off"
     if flags.value(get_exec().graph, "enable_torch_compile"):
         return "--enable-torch-compile has Inductor fuse SGLang's own rotation"
+    return None
+
+
+def why_not_model(runner: Any, layers: list[Any]) -> str | None:
+    if reason := why_not_on_this_server(runner.model_config):
+        return reason
     if not layers or not all(layer.rotary_emb.mrope_section for layer in layers):
         return f"no attention layer of {type(runner.model).__name__} uses SGLang's MRoPE module"
     for layer in layers:
         if layer.rotary_emb._force_native:
             return "--rl-on-policy-target must match the trainer bit for bit"
         if _has_own_kernel(layer, runner.device):
-            return f"{type(layer).__name__} has its own fused kernel on {runner.device}"
+            return f"{type(layer).__name__} {OWN_KERNEL} on {runner.device}"
     return None
 
 
@@ -87,8 +94,10 @@ def why_not_layer(layer: Any, device: str) -> str | None:
         return f"other code has hooked {kind.__name__}.forward"
     if type(layer.rotary_emb) not in (MRotaryEmbedding, YaRNScalingMRotaryEmbedding):
         return f"{type(layer.rotary_emb).__name__} has no fused path"
-    if reason := why_not_decode(layer, device):
-        return reason
+    return why_not_decode(layer, device) or why_no_fusion_on_this_server()
+
+
+def why_no_fusion_on_this_server() -> str | None:
     return (
         flags.first_set(get_exec().deterministic, ["enable_deterministic_inference"])
         # This runs the layer in parts, and the next two would miss the fused modules.
@@ -99,11 +108,17 @@ def why_not_layer(layer: Any, device: str) -> str | None:
     )
 
 
+def why_not_norm_on_this_server() -> str | None:
+    if flags.value(get_exec().kernel, "enable_fused_qk_norm_rope") is False:
+        return "--no-enable-fused-qk-norm-rope is set"
+    return None
+
+
 def why_not_norm(layer: Any) -> str | None:
     if not has_norm(layer):
         return "the model has no q/k norm"
-    if flags.value(get_exec().kernel, "enable_fused_qk_norm_rope") is False:
-        return "--no-enable-fused-qk-norm-rope is set"
+    if reason := why_not_norm_on_this_server():
+        return reason
     plain = all(
         type(norm) is RMSNorm
         and norm.has_weight
@@ -132,7 +147,13 @@ def why_not_kv(layer: Any, runner: Any, fused_norm: bool) -> str | None:
     )
     if any(scale is not None and scale != 1 for scale in scales):
         return "the checkpoint has KV scales"
-    for backend in (runner.prefill_attention_backend_str, runner.decode_attention_backend_str):
+    return why_not_kv_on_this_server(
+        runner.prefill_attention_backend_str, runner.decode_attention_backend_str
+    )
+
+
+def why_not_kv_on_this_server(*backends: str) -> str | None:
+    for backend in backends:
         if backend not in _BACKENDS:
             return f"the attention backend {backend} is not one of {', '.join(_BACKENDS)}"
     if get_parallel().attn_cp_size > 1 or get_parallel().dcp_enabled:

@@ -7,6 +7,7 @@ from typing import Any
 
 from sglang.srt.arg_groups import overrides
 
+from sglang_mm_resident._features import NEEDS_SGLANG_1
 from sglang_mm_resident._srt import compat, flags, status
 from sglang_mm_resident._srt.seams import Seam
 from sglang_mm_resident._switches import SHARED
@@ -26,7 +27,7 @@ def prepare(runner: Any) -> None:
     if runner.is_draft_worker:
         return
     config = overrides.resolving_view(runner.server_args)
-    if not status.decide("shared", _why_not(config), log=SHARED.asked_for):
+    if not status.decide("shared", why_not(config), log=SHARED.asked_for):
         return
     from sglang_mm_resident._srt.shared import attention, prefill
 
@@ -34,11 +35,11 @@ def prepare(runner: Any) -> None:
     attention.prepare(runner, config)
 
 
-def _why_not(config: Any) -> str | None:
+def why_not(config: Any) -> str | None:
     if not SHARED.on:
         return f"{SHARED.variable} is off"
     if not compat.IS_1:
-        return "it needs SGLang 1.0.1"
+        return f"it {NEEDS_SGLANG_1}"
     if config.pp_size > 1:
         return "--pp-size is above 1"
     return flags.first_set(config, _CONFLICTING_FLAGS)

@@ -58,7 +58,7 @@ def prepare(runner: Any) -> None:
     if drafts and not runner.spec_algorithm.is_standalone():
         return  # it takes the target's embeddings
     owner = next(filter(_kind_of, runner.model.modules()), None)
-    reason: str | None = "the model has no vision tower that we know on this SGLang"
+    reason: str | None = rules.NO_TOWER
     if owner is not None:
         reason = rules.why_not_on_this_server() or rules.why_not(_kind_of(owner), owner)
     if not drafts:

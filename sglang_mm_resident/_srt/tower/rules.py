@@ -19,6 +19,8 @@ _BACKENDS = ("fa3", "fa4", "triton_attn", "sdpa")
 # Several times what the graphs take, since SGLang's own graphs and activations come after them.
 _FREE_BYTES_FOR_GRAPHS = 2 << 30
 
+NO_TOWER = "the model has no vision tower that we know on this SGLang"
+
 
 def why_not_on_this_server() -> str | None:
     exact = get_exec().deterministic
@@ -51,14 +53,20 @@ def why_not(kind: Kind, owner: Any) -> str | None:
     return None
 
 
-def why_no_graphs(parts: Parts) -> str | None:
-    attention, device = parts.blocks[0].attention, parts.convolution.weight.device
-    if device.type != "cuda":
+def why_no_graphs_on_this_server(device_type: str) -> str | None:
+    if device_type != "cuda":
         return "there is no GPU"
     if cuda_graph_fully_disabled():
         return "the server's CUDA graphs are disabled"
     if get_disagg().disaggregation_mode == "decode" or get_disagg().language_only:
         return "another server encodes the images"
+    return None
+
+
+def why_no_graphs(parts: Parts) -> str | None:
+    attention, device = parts.blocks[0].attention, parts.convolution.weight.device
+    if reason := why_no_graphs_on_this_server(device.type):
+        return reason
     if torch.cuda.mem_get_info(device)[0] < _FREE_BYTES_FOR_GRAPHS:
         return f"less than {_FREE_BYTES_FOR_GRAPHS >> 30} GiB is free beside the KV cache"
     if attention.qkv_backend_name != "fa3":

@@ -1,0 +1,42 @@
+"""What the launcher and `check` both do before SGLang reads their flags."""
+
+import os
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from sglang_mm_resident import _plugin, _switches
+from sglang_mm_resident._errors import not_installed
+
+
+class SGLang(NamedTuple):
+    prepare_server_args: Callable[[list[str]], Any]
+    run_server: Callable[[Any], None]
+    kill_process_tree: Callable[..., None]
+
+
+def switch_on() -> bool:
+    """Unless the user has switched us off. Returns whether we are on."""
+    if not os.environ.get(_switches.PLUGIN.variable, "").strip():
+        os.environ[_switches.PLUGIN.variable] = "1"
+    return _plugin.wanted()
+
+
+def load_sglang(argv: list[str]) -> SGLang:
+    _plugin.choose_platform(argv)
+
+    # Importing SGLang picks the platform, so it has to come after the line above.
+    try:
+        from sglang.launch_server import run_server
+        from sglang.srt.plugins import load_plugins
+        from sglang.srt.server_args import prepare_server_args
+        from sglang.srt.utils import kill_process_tree
+    except ImportError as error:
+        raise not_installed(str(error)) from error
+
+    load_plugins()
+    if _switches.PLUGIN.on:
+        from sglang_mm_resident._srt import seams
+        from sglang_mm_resident._srt.front import launch
+
+        seams.require(launch.seams())
+    return SGLang(prepare_server_args, run_server, kill_process_tree)
