@@ -1,4 +1,4 @@
-"""`sglang-mm-resident TOOL`: the tools of bench/, which an install carries as `_bench`."""
+"""`sglang-mm-resident TOOL`: `check`, and those of bench/, which an install carries as `_bench`."""
 
 import argparse
 import runpy
@@ -6,6 +6,7 @@ import sys
 from importlib.util import find_spec
 
 from sglang_mm_resident import __version__
+from sglang_mm_resident._check import cli as check
 
 _NAME = "sglang-mm-resident"
 _PACKAGE = "sglang_mm_resident._bench"
@@ -26,9 +27,12 @@ def main() -> None:
     )
     parser.add_argument("--version", action="version", version=f"{_NAME} {__version__}")
     tools = parser.add_subparsers(dest="tool", required=True)
+    tools.add_parser("check", help="say which features a launch would get, or a server has")
     for name, (_, summary) in _TOOLS.items():
         tools.add_parser(name, help=summary)
     tool = parser.parse_args(sys.argv[1:2]).tool  # the rest is the tool's own
+    if tool == "check":
+        sys.exit(check.main(f"{_NAME} {tool}", sys.argv[2:]))
     if not find_spec(_PACKAGE):
         sys.exit("The tools come with an install: run `pip install .` in the checkout.")
     sys.argv[:2] = [f"{_NAME} {tool}"]

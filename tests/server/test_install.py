@@ -55,6 +55,7 @@ def tool(python, *words, module=False):
 
 def check_tools(python, module=False):
     assert tool(python, "--version", module=module) == f"sglang-mm-resident {__version__}\n"
+    assert "--url URL" in tool(python, "check", "--help", module=module)
     saved = shutil.copy(RESULTS / "serving_results_v1.json", ".")
     assert "ours / stock" in tool(python, "serving", "--show", saved, module=module)
     answers = RESULTS / "accuracy_results_v1.jsonl"
@@ -75,6 +76,7 @@ def test_a_wheel_serves_in_bf16(python, servers, checkpoints, tmp_path, pytestco
     server = servers("--dtype", "bfloat16", env=TRITON, python=python)
     client.check_together(server, Judge(checkpoints(), "bfloat16"))
     assert server.counters()["rotary"]["kernel_calls"]
+    assert "Passed" in tool(python, "check", "--url", server.url)
 
 
 def test_a_git_url_serves_qwen2_vl_and_runs_the_demo(python, servers, judges, pytestconfig):

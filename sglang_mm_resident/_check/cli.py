@@ -1,0 +1,79 @@
+"""Says which features a launch would get, or fails a running server that lacks some."""
+
+import argparse
+import sys
+from importlib.metadata import version
+from urllib.parse import urlsplit
+
+from sglang_mm_resident import __version__, _launch
+from sglang_mm_resident._check import rollout, table
+from sglang_mm_resident._errors import LaunchError
+from sglang_mm_resident._features import FEATURES, Verdict
+from sglang_mm_resident._switches import PLUGIN
+
+_DESCRIPTION = """With the launcher's flags and environment, on the machine that will serve: print
+which features would be on, and why not. It loads no weights. With --url: print the same of a
+running server, and exit with 1 if our plugin is absent, a feature that should serve is off, or
+work was left to stock code since the server started."""
+_AT_START_UP = "A launch also checks each kernel on the device, and our pixels against the model's."
+
+
+def main(name: str, argv: list[str]) -> int:
+    parser = argparse.ArgumentParser(
+        prog=name,
+        usage="%(prog)s (--model-path MODEL [the launcher's other flags] | --url URL)",
+        description=_DESCRIPTION,
+        allow_abbrev=False,
+    )
+    parser.add_argument("--url", type=_url, help="a running server; OPENAI_API_KEY holds its key")
+    ours, flags = parser.parse_known_args(argv)
+    if bool(ours.url) == bool(flags):
+        parser.error("give either the launcher's flags or --url")
+    try:
+        return _check_server(ours.url) if ours.url else _check_launch(flags)
+    except (LaunchError, rollout.NoReport) as error:
+        print(f"FAILED: {error}", file=sys.stderr)
+        return 1
+
+
+def _url(text: str) -> str:
+    parts = urlsplit(text)
+    if parts.scheme not in ("http", "https") or not parts.hostname:
+        raise argparse.ArgumentTypeError("must look like http://host:port")
+    if parts.password:
+        raise argparse.ArgumentTypeError("must hold no password; set OPENAI_API_KEY")
+    return text
+
+
+def _check_server(url: str) -> int:
+    report = rollout.fetch(url)
+    print(f"sglang-mm-resident {report.get('version')} at {url}\n")
+    print(table.render(rollout.verdicts(report)), end="\n\n", flush=True)
+    faults = list(rollout.faults(report))
+    for fault in faults:
+        print(f"FAILED: {fault}", file=sys.stderr)
+    if not faults:
+        print("Passed: what should serve is on, and no work was left to stock code.")
+    return 1 if faults else 0
+
+
+def _check_launch(flags: list[str]) -> int:
+    if not _launch.switch_on():
+        off = Verdict("off", f"{PLUGIN.variable} is off")
+        print(table.render({feature.name: off for feature in FEATURES}))
+        return 0
+    sglang = _launch.load_sglang(flags)
+    try:
+        server_args = sglang.prepare_server_args(["--log-level", "warning", *flags])
+        server_args.resolve_once()
+        server_args.check_server_args()
+    except Exception as error:  # SGLang refuses flags with errors of many types
+        raise LaunchError(f"SGLang would not launch on this machine: {error!r}") from error
+
+    # Resolving sets variables that SGLang's modules read on import.
+    from sglang_mm_resident._srt.forecast import forecast
+
+    launch = forecast(server_args)
+    print(f"sglang-mm-resident {__version__}, SGLang {version('sglang')}: {launch.subject}\n")
+    print(table.render(launch.verdicts), _AT_START_UP, sep="\n\n")
+    return 0
