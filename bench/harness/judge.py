@@ -19,6 +19,7 @@ FP32_TOLERANCE = 2e-3
 # In half precision, each token may stray this many times as far as Transformers' own worst.
 _ROUNDING_MARGIN = 3
 # That worst is taken over the likeliest tokens of each step. Unlikely ones stray further.
+_BOTH_MEDIA = {"pixel_values", "pixel_values_videos"}
 _LIKELY_TOKENS = 8
 
 History = Sequence[dict[str, Any] | Sequence[int]]
@@ -151,6 +152,8 @@ class Judge:
         count = items[-1]["input_ids"].shape[1]
         if self._sees:
             inputs["position_ids"] = self.positions(inputs)[:, None]
+            if model.config.model_type.startswith("glm") and inputs.keys() >= _BOTH_MEDIA:
+                _turn_steps_into_images(inputs)
         logits = model(**inputs, use_cache=False, logits_to_keep=count + 1).logits
         return logits[0, :-1].float().log_softmax(-1)
 
@@ -174,6 +177,26 @@ class Judge:
     def _as_inputs(self, tokens: Sequence[int]) -> dict[str, Any]:
         ids = torch.tensor([list(tokens)])
         return {"input_ids": ids} | ({"mm_token_type_ids": 0 * ids} if self._sees else {})
+
+
+def _turn_steps_into_images(inputs: dict[str, Any]) -> None:
+    """GLM encodes each step of a clip as an image, and gives both one placeholder.
+
+    So Transformers cannot place the two kinds in one prompt.
+    """
+    clips = inputs.pop("video_grid_thw").tolist()
+    steps = [[1, height, width] for count, height, width in clips for _ in range(count)]
+    stills = {}
+    for kind, name, grids in (
+        (1, "pixel_values", inputs["image_grid_thw"].tolist()),
+        (2, "pixel_values_videos", steps),
+    ):
+        patches = inputs.pop(name).split([height * width for _, height, width in grids])
+        stills[kind] = zip(grids, patches, strict=True)
+    kinds = inputs["mm_token_type_ids"][0].unique_consecutive().tolist()
+    ordered = [next(stills[kind]) for kind in kinds if kind]
+    inputs["image_grid_thw"] = torch.tensor([grid for grid, _ in ordered])
+    inputs["pixel_values"] = torch.cat([patches for _, patches in ordered])
 
 
 def generated(reply: dict[str, Any]) -> tuple[list[int], list[float] | None]:
