@@ -81,7 +81,7 @@ def assert_nothing_left_to_stock(server):
     assert counters["stock_steps"] == 0
     assert counters["stock_steps_by_mode"] == {}
     assert "stock_reasons" not in counters["tower"]
-    if counters["switches"]["SGLANG_MM_RESIDENT_MEDIA"]:
+    if counters["switches"]["SGLANG_MM_RESIDENT_MEDIA"] is not False:
         assert counters["media"]["enabled"] and "stock_reasons" not in counters["media"]
 
 
