@@ -32,6 +32,8 @@ class Feature:
 
 
 _MOE = Feature("MOE", "moe.enabled", ("moe.kernel_calls",), in_graphs=True)
+_SHARED = Feature("SHARED", "shared.enabled", ("shared",), lambda each: each.questions > 1)
+_MIXED_STEPS = ("mixed.replayed_steps", "mixed.eager_steps", "mixed.unmixed_steps")
 _FEATURES = (
     _MOE,
     Feature("ROTARY", "rotary.enabled", ("rotary.kernel_calls",), in_graphs=True),
@@ -39,8 +41,8 @@ _FEATURES = (
     Feature("FUSE_KV", "rotary.fused_kv", ("rotary.fused_kv_calls",), in_graphs=True),
     Feature("MEDIA", "media.enabled", ("media.encoded_tokens",), lambda each: each.media),
     Feature("TOWER", "tower.enabled", ("tower.calls",), lambda each: each.media),
-    Feature("MIXED", "mixed.enabled", ("mixed.replayed_steps", "mixed.eager_steps"), _overlaps),
-    Feature("SHARED", "shared.enabled", ("shared",), lambda each: each.questions > 1),
+    Feature("MIXED", "mixed.enabled", _MIXED_STEPS, _overlaps),
+    _SHARED,
 )
 
 
@@ -103,7 +105,7 @@ def check_our_code_ran(
     files = workload.media * workload.prompts * workload.turns
     if _at(after, "media.enabled") and (decoded := growth("media.decoded")) < files:
         raise BenchError(f"our media path decoded only {decoded} of {files} new files")
-    for feature in _FEATURES if after.get("active") else [_MOE]:  # a text model has no other
+    for feature in _FEATURES if after.get("active") else (_MOE, _SHARED):  # on a text model
         switch = f"SGLANG_MM_RESIDENT_{feature.switch}"
         expected = server.env.get(switch) == "1" or _at(after, feature.claim)
         ran = any(_at(after, n) if feature.in_graphs else growth(n) for n in feature.evidence)
