@@ -8,6 +8,7 @@ import torch
 from sglang_mm_resident._state.staging import upload
 from sglang_mm_resident.kernels._backend import backend_name
 from sglang_mm_resident.kernels._positions import launch, twin
+from sglang_mm_resident.kernels._positions.op import decode_positions
 
 PADDING_SLOT = 0
 # The runs of a step's tokens whose positions no delta can give, such as an image's grid: their
@@ -50,7 +51,7 @@ class DeltaPool:
     def decode(self, seq_lens: torch.Tensor, slots: torch.Tensor) -> torch.Tensor:
         if self._pending:
             self._upload()
-        return self._kernels.decode(seq_lens, slots, self.deltas)
+        return decode_positions(seq_lens, slots, self.deltas)
 
     def uniform(self, indices: torch.Tensor, slots: torch.Tensor) -> torch.Tensor:
         """Positions of the tokens at `indices`, the same number of them in every row."""

@@ -23,6 +23,7 @@ from sglang.srt.server_args import PortArgs, prepare_server_args
 from sglang_mm_resident._srt import status
 from sglang_mm_resident._srt.compat import MultimodalInputs
 from sglang_mm_resident._srt.positions.admission import RequestPool, pool_of
+from sglang_mm_resident.kernels._positions import op
 from tests.scheduler import formula
 
 CHUNK = 32
@@ -72,6 +73,7 @@ class Rig:
         status.counts.clear()
         with mock.patch("sglang_mm_resident._state.deltas.backend_name", return_value=backend):
             RequestPool(self.table)
+        op.uses_triton = lambda _: backend == "triton"
 
     def request(self, *parts, new_tokens=4, tokens=None, **options):
         length = len(formula.prompt_positions(parts))
