@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from sglang.srt.arg_groups import overrides
 from sglang.srt.model_executor.cuda_graph_config import Backend
 
@@ -66,6 +67,8 @@ def has_graphs(config: Any) -> bool:
 def _why_not_by_default(server_args: Any, config: Any) -> str | None:
     if not has_graphs(config):
         return "the server has no CUDA graphs"
+    if torch.version.hip:
+        return "it has not run on ROCm"
     if (backend := overrides.attention_backends_of(config)[0]) not in _TESTED_BACKENDS:
         return f"it has not run with the {backend} attention backend"
     # The record itself still holds what the user typed.
