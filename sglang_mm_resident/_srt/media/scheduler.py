@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from sglang.srt.runtime_context import get_exec, get_parallel, get_schedule, process_model_config
 
+from sglang_mm_resident._families import FAMILIES
 from sglang_mm_resident._srt import compat, flags, selfcheck, status
 from sglang_mm_resident._srt.media import item, rules, steps
 from sglang_mm_resident._srt.seams import Seam
@@ -50,7 +51,7 @@ def prepare(runner: Any) -> None:
         for count in _COUNTERS:
             count(0)
         vision = _start(VisionRunner, runner, EmbeddingStore(_store_bytes()))
-        _check_patchify(config.hf_config.vision_config, vision)
+        _check_patchify(config.hf_config, vision)
         why_not = why_not_ahead(runner.server_args)
         vision.runs_ahead = status.decide("media.ahead", why_not, log=False)
 
@@ -97,12 +98,13 @@ def _stock_tower(model: Any, patches: torch.Tensor, frames: Frames, spec: PatchS
     return model.get_image_feature([batch])
 
 
-def _check_patchify(config: Any, vision: VisionRunner) -> None:
-    """A still and a clip's step share one binary. PaddleOCR-VL's patches have no time axis."""
-    still = config.model_type.startswith("paddleocr")
-    sizes = config.patch_size, config.spatial_merge_size, 1 if still else config.temporal_patch_size
+def _check_patchify(model: Any, vision: VisionRunner) -> None:
+    """A still and a clip's step share one binary. Without clips, patches have no time axis."""
+    family, config = FAMILIES[model.model_type], model.vision_config
+    temporal = config.temporal_patch_size if family.clips else 1
+    sizes = config.patch_size, config.spatial_merge_size, temporal
     scales = (122.75, 116.5, 104.125), (68.5, 66.625, 70.25)
-    spec = PatchSpec(*sizes, *scales, raster=still and not vision.tower)
+    spec = PatchSpec(*sizes, *scales, raster=family.raster and not vision.tower)
     selfcheck.check_samples(
         lambda draw: (_patchify.sample(draw, spec, count) for count in {1, spec.temporal}),
         *(MEDIA, vision.dtype, vision.device),
