@@ -86,7 +86,7 @@ class Comparison:
 class Results(BaseModel):
     setup: Setup
     machine: dict[str, str] = {}
-    shape: str | None = None  # the weightless shape that the model matched; only 0.1.0 wrote it
+    shape: str | None = None  # the weightless shape that the model matched, in older files
     differing_settings: list[str] = []
     rows: list[Row] = []
 

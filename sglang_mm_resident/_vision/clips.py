@@ -140,9 +140,8 @@ class _Decoding:
     def _runs(self, back: int) -> list[_Run]:
         timeline = self._timeline
         runs: list[_Run] = []
-        missing: list[int] = sorted(self._missing)
-        for index in missing:
-            key = np.searchsorted(timeline.key_frames, index, "right") - 1
+        for index in sorted(self._missing):
+            key = int(np.searchsorted(timeline.key_frames, index, "right")) - 1
             first, last = timeline.keys[max(key - back, 0)], timeline.shown[index]
             if timeline.counted:
                 last = len(self._frame_of) - 1

@@ -147,7 +147,8 @@ def _require_one_picture(image: Any) -> None:
         raise Refusal("media", f"it is a TIFF of {count} pages. Send each page as an image.")
     # A HEIF file names its main picture, which is all that a viewer shows.
     if image.format in ("GIF", "PNG", "WEBP", "AVIF") and image.is_animated:
-        message = f"it is an animation of {image.n_frames:,} frames. Send one frame, or a video."
+        video = "send it as a video" if image.format in ("GIF", "PNG") else "convert it to MP4"
+        message = f"it is an animation of {image.n_frames:,} frames. Send one frame, or {video}."
         raise Refusal("media", message)
 
 
