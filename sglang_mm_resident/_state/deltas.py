@@ -71,27 +71,28 @@ class DeltaPool:
     ) -> torch.Tensor:
         """Positions of rows of any length. Within `spans`, they come from the spans' tables."""
         firsts, widths, tables = spans or ([], [], [])
-        given = self._upload(tables) if tables or self._pending else []
+        given = self._upload(tables) if tables or self._pending else None
         total = indices.numel()
-        if given and sum(widths) == total:
-            return torch.cat(given, 1)
+        if given is not None and sum(widths) == total:
+            return given
         computed = self._kernels.ragged(indices, slots, self.deltas, starts, lengths)
-        if not given:
+        if given is None:
             return computed
         pieces, done = [], 0
-        for first, width, positions in zip(firsts, widths, given, strict=True):
+        for first, width, positions in zip(firsts, widths, given.split(widths, 1), strict=True):
             if first > done:
                 pieces.append(computed.narrow(1, done, first - done))
             pieces.append(positions)
             done = first + width
         return torch.cat((*pieces, computed.narrow(1, done, total - done)), 1)
 
-    def _upload(self, tables: Sequence[torch.Tensor] = ()) -> list[torch.Tensor]:
-        """Send the pending deltas and `tables` in one non-blocking copy; return the tables."""
+    def _upload(self, tables: Sequence[torch.Tensor] = ()) -> torch.Tensor | None:
+        """Send the pending deltas and `tables` in one non-blocking copy; return them, joined."""
         pending, self._pending = self._pending, {}
         self.uploaded += len(pending)
         notes = np.array([[*pending], [*pending.values()]], np.int64)
-        _, (sent, *given) = upload([notes, *(t.numpy() for t in tables)], self.deltas.device)
+        joined = [torch.cat([*tables], 1).numpy()] if tables else []
+        _, (sent, *given) = upload([notes, *joined], self.deltas.device)
         if pending:
             self.deltas.index_copy_(0, *sent.unbind())
-        return given
+        return given[0] if given else None
