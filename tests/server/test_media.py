@@ -277,7 +277,7 @@ def bad_requests(judge):
     for data, cause in (
         ([header_only_png(14000, 14000)], "178,956,970 pixels"),
         ([header_only_png(2000, 2000)] * 9, "context length"),
-        ([header_only_png(100, 100)], "Could not load image_data[0]"),
+        ([header_only_png(100, 100)], "image_data[0]: it could not be decoded"),
         ([header_only_png(9000, 20)], "aspect ratio"),
         ([image, File(1, 1, data=b"text").url()], "image_data[1] is not an image"),
         (["/no/such/file.png"], "Could not load image_data[0]"),
