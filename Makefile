@@ -7,10 +7,21 @@ unexport PYTHONDONTWRITEBYTECODE
 # SGLang builds kernels with the ninja that it installs.
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: demo test test-disaggregation lint memcheck gpu-report install
+.PHONY: demo quick quick-scheduler quick-rest test test-disaggregation lint memcheck gpu-report install
 
 demo: .venv/.installed
 	$(BIN)/python -m bench.demo $(if $(MODEL),--model-path "$(MODEL)")
+
+# The real scheduler on one core and the fast tests on the other. No server starts.
+quick: .venv/.installed
+	$(MAKE) -j2 quick-scheduler quick-rest
+
+quick-scheduler:
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q tests/scheduler
+
+quick-rest: lint
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q tests/test_layout.py tests/media tests/vision tests/srt \
+		--ignore tests/srt/test_oldest.py
 
 # One worker runs the servers, one at a time, while the other runs the rest.
 test: .venv/.installed .venv/.sglang-0.5.23
