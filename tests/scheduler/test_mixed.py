@@ -85,6 +85,18 @@ def test_prompts_keep_half_a_step_however_many_decode(rig, monkeypatch):
 
 
 @pytest.mark.parametrize(
+    ("streams", "expected"),
+    [(1, [639, 639, 22]), (2, [638, 318, 254, 90]), (8, [248] * 5 + [60])],
+)
+def test_pieces_follow_the_backlog_of_each_stream(rig, monkeypatch, streams, expected):
+    rig.decoding(*[(3,)] * streams)
+    monkeypatch.setattr(STATE.get(Pace), "step_tokens", 640)
+    monkeypatch.setattr(rig.scheduler, "chunked_prefill_size", 1024)
+    admit(rig, 1300)
+    assert [piece for (piece,) in pieces(rig)] == expected
+
+
+@pytest.mark.parametrize(
     ("prompts", "expected"),
     [
         ([(1, Grid(1, 3, 5), 1)] * 2, [[17], [17]]),

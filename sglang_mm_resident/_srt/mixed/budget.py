@@ -50,8 +50,9 @@ class StepAdder(PrefillAdder):
         self._pace = STATE.get(Pace) if has_decoders(self.running_batch) else None
         if self._pace:
             # Prompts keep half a step, however many requests decode.
-            step = self._pace.step_tokens
-            room = max(step - self.running_batch.batch_size(), step // 2)
+            streams = self.running_batch.batch_size()
+            self._step = step = self._pace.step_for(streams)
+            room = max(step - streams, step // 2)
             self.rem_chunk_tokens = min(self.rem_chunk_tokens, max(room, self.page_size))
 
     def add_chunked_req(self, req: Any, *args: Any, **kwargs: Any) -> Any:
@@ -73,7 +74,7 @@ class StepAdder(PrefillAdder):
             return True
         for index, load in enumerate(loads(req, done, self.rem_chunk_tokens, pace)):
             # An image above the limit that cannot be spread gets a step's tower to itself.
-            crowds = 0 < self._tower_work > pace.step_tokens - load.work and load.work
+            crowds = 0 < self._tower_work > self._step - load.work and load.work
             if load.spread or crowds:
                 if not index:
                     pace.spreading = load.spread

@@ -10,6 +10,8 @@ _SMALL_GRAPHS = (8, 16, 32)
 _WEIGHTS, _SHARE_OF_CHUNK = 7e9, 3 / 16
 # Grouped products over many small experts reach about half the rate of dense ones.
 _EXPERT_COST = 2.5
+# Of the largest step. A smaller one would take the host longer than the device.
+_SMALLEST_SHARE = 5 / 12
 
 
 def largest_step(text_config: Any, chunk: int, ranks: int) -> int:
@@ -17,6 +19,10 @@ def largest_step(text_config: Any, chunk: int, ranks: int) -> int:
     tokens = chunk * _SHARE_OF_CHUNK * _WEIGHTS * ranks / _weights_a_token(text_config)
     least = max(chunk * _SHARE_OF_CHUNK, 4 * SPACING)
     return int(min(max(tokens, least), max(chunk / 2, least))) // SPACING * SPACING
+
+
+def smallest_step(largest: int) -> int:
+    return max(round(largest * _SMALLEST_SHARE / SPACING), 4) * SPACING
 
 
 def tower_work(chunk: int) -> int:

@@ -61,6 +61,7 @@ def _take_turns(original: Callable[..., Any], scheduler: Any, running_batch: Any
         ahead = loads(req, req.prefix_len, pace.step_tokens, pace)
         pace.spreading = ahead[0].spread if ahead else None
     if not pace.spreading:
+        pace.backlog = _backlog(scheduler, pace.step_tokens * running_batch.batch_size())
         plan = original(scheduler, running_batch)
     if plan.batch_to_run is None:
         _spread(pace)
@@ -68,6 +69,16 @@ def _take_turns(original: Callable[..., Any], scheduler: Any, running_batch: Any
         pace.owes_decode = True
         _UNMIXED.add()
     return plan
+
+
+def _backlog(scheduler: Any, enough: int) -> int:
+    req = scheduler.chunked_req
+    tokens = req.seqlen - req.prefix_len if req else 0
+    for req in scheduler.waiting_queue:
+        if tokens >= enough:
+            break
+        tokens += req.seqlen
+    return tokens
 
 
 def _spread(pace: Pace) -> None:
