@@ -48,7 +48,10 @@ def shapes(head_size: int) -> dict[str, Shape]:
     qwen3_tower = tower(2, 64, 64, 2, _HIDDEN, 16) | {"num_position_embeddings": 64}
     deepstack = qwen3_tower | {"deepstack_visual_indexes": [0]}
     # Many of few experts, so that the one which rounding may swap for another weighs little.
-    moe = shape("qwen3_vl_moe", qwen3 | experts(8, 7, 512) | {"norm_topk_prob": True}, deepstack)
+    routed = experts(8, 7, 512) | {"norm_topk_prob": True, "num_hidden_layers": 3}
+    # SGLang's model with experts adds the tower's inner features to three layers, always.
+    three_levels = qwen3_tower | {"depth": 3, "deepstack_visual_indexes": [0, 1, 2]}
+    moe = shape("qwen3_vl_moe", qwen3 | routed, three_levels)
     glm_experts = {"n_routed_experts": 8, "num_experts_per_tok": 6, "moe_intermediate_size": 256}
     glm = {"attention_bias": True} | turning(0.5, 4, 6, 6, partial_rotary_factor=0.5)
     glm_tower = tower(2, 128, 384, 2, _HIDDEN, 14) | {"image_size": 112}

@@ -16,7 +16,11 @@ RETRACT = {"SGLANG_TEST_RETRACT": "1", "SGLANG_TEST_RETRACT_INTERVAL": "7"}
 MIXING = RETRACT | {MIXED.variable: "1"}
 UNMIXED = RETRACT | {MIXED.variable: "0"}
 SMALL_STEPS = ("--cuda-graph-max-bs-prefill", "32")
-BREAKABLE = ("--cuda-graph-backend-prefill", "breakable", "--cuda-graph-bs-prefill", "32", "128")
+# SGLang replays no graph of over twice a step's tokens.
+BREAKABLE = (
+    *("--cuda-graph-backend-prefill", "breakable"),
+    *("--cuda-graph-bs-prefill", "16", "32", "64", "128"),
+)
 # Autotuning takes minutes, and only picks among matrix products.
 COMPILE = ("--enable-torch-compile",), {"SGLANG_TORCH_COMPILE_MODE": "default"}
 MANY_SLOTS = ("--max-running-requests", "256", "--cuda-graph-bs-decode", str(SLOTS), "256")

@@ -117,8 +117,9 @@ def an_image_is_decoded_once_and_encoded_once_from_a_graph(run):
     with run.growth("tower") as tower, run.growth("media") as media:
         for words in ("One:", "Another:"):
             run.alone(Prompt(words, image, "What is it?"))
-    assert (media["decoded"], media["encoded_tokens"]) == (1, 20), media
-    assert (tower["graph_replays"], tower["eager_runs"]) == (1, 0), tower
+    towers = 1 + ("STANDALONE" in run.mode.flags)  # such a draft has its own, with no graphs
+    assert (media["decoded"], media["encoded_tokens"]) == (1, 20 * towers), media
+    assert (tower["graph_replays"], tower["eager_runs"]) == (1, towers - 1), tower
 
 
 @on("default", "paged", "glm4v_dense", "glm_ocr", "paddleocr")

@@ -28,6 +28,9 @@ PREAMBLE, IMAGE, QUESTION = 18 * WORDS, 16 * 16, 20
 class GpuJudge(Judge):
     """Prompts this long would take the CPU minutes."""
 
+    def positions(self, inputs):
+        return super().positions(inputs).cuda()
+
     def logprobs(self, history, model=None):
         items = [item if isinstance(item, dict) else self._as_inputs(item) for item in history]
         moved = [{name: value.cuda() for name, value in item.items()} for item in items]

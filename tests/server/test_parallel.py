@@ -100,10 +100,7 @@ class TestDataParallel:
 
 def test_dp_attention_with_an_idle_rank(servers, judges):
     """On Qwen3-VL: SGLang's Qwen2 layers have no DP attention."""
-    flags, judge = (
-        ("--tp", "2", "--dp", "2", "--enable-dp-attention", "--enable-metrics"),
-        judges("qwen3-vl"),
-    )
+    flags, judge = ("--tp", "2", "--attn-dp-size", "2", "--enable-metrics"), judges("qwen3-vl")
     server = servers(*flags, family="qwen3-vl", env=TRITON | TWO_RANKS)  # it gathers in Triton
     before = decode_steps(server)
     client.check_together(server, judge, routed_dp_rank=1)
