@@ -14,7 +14,7 @@ from sglang_mm_resident.kernels import _tuning
 from tests.released import surface
 
 HERE = Path(__file__).parent
-RELEASED = json.loads((HERE / "0.1.0.json").read_text())
+RELEASED = json.loads((HERE / "0.2.0.json").read_text())
 
 
 @pytest.mark.parametrize("command", RELEASED["flags"])
