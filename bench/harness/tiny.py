@@ -58,6 +58,8 @@ def shapes(head_size: int) -> dict[str, Shape]:
     hybrid = {"num_hidden_layers": 4, "full_attention_interval": 2, "initializer_range": 0.075}
     hybrid |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "mtp_num_hidden_layers": 1}
     hybrid |= turning(0.25, 11, 11, 10, mrope_interleaved=True, partial_rotary_factor=0.25)
+    no_deepstack = qwen3_tower | {"deepstack_visual_indexes": []}
+    shared_expert = experts(8, 7, 256) | {"shared_expert_intermediate_size": 256}
     return {
         "qwen2.5-vl": qwen25,
         "qwen2.5-vl-fp8": replace(qwen25, fp8=True),
@@ -65,7 +67,8 @@ def shapes(head_size: int) -> dict[str, Shape]:
         "qwen3-vl": shape("qwen3_vl", qwen3, deepstack),
         "qwen3-vl-moe": moe,
         "qwen3-vl-moe-fp8": replace(moe, fp8=True),
-        "qwen3.5": shape("qwen3_5", head | hybrid, qwen3_tower | {"deepstack_visual_indexes": []}),
+        "qwen3.5": shape("qwen3_5", head | hybrid, no_deepstack),
+        "qwen3.5-moe": shape("qwen3_5_moe", head | hybrid | shared_expert, no_deepstack),
         "glm4v": shape("glm4v", glm, glm_tower),
         "glm4v-moe": shape("glm4v_moe", head | glm | glm_experts, glm_tower),
         "glm-ocr": shape(
@@ -83,7 +86,8 @@ def shapes(head_size: int) -> dict[str, Shape]:
 @torch.no_grad()
 def sharpen(model: Any, family: str) -> None:
     """Replace the initial values that would hide a mistake: ones, zeros and a short memory."""
-    one = 0.0 if family == "qwen3.5" else 1.0  # its norms multiply by 1 + weight
+    hybrid = family.startswith("qwen3.5")
+    one = 0.0 if hybrid else 1.0  # its norms multiply by 1 + weight
     for name, weight in model.named_parameters():
         if name.endswith(_NORMS):
             weight.uniform_(one - 0.5, one + 1.0)
@@ -97,9 +101,9 @@ def sharpen(model: Any, family: str) -> None:
             weight.normal_(std=0.15)  # a decided router
         elif name.endswith("A_log"):
             weight.uniform_(-6.5, -3.0)  # a linear layer remembers 15 to 500 tokens
-        elif family == "qwen3.5" and "embed_tokens" in name:
+        elif hybrid and "embed_tokens" in name:
             weight.normal_(std=3.0)  # the last token says enough for a draft to be right at times
-        elif family == "qwen3.5" and "o_proj" in name:
+        elif hybrid and "o_proj" in name:
             weight.mul_(3)  # positions reach only these layers, through a gate
         elif ("-moe" in family or "-fp8" in family) and re.search("layers.*down_proj", name):
             weight.mul_(0.3)  # rounding moves these outputs most

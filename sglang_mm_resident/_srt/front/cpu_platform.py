@@ -31,6 +31,12 @@ def _never_pinned(factory: Callable[..., torch.Tensor]) -> Callable[..., torch.T
     return create
 
 
+def _add_shared_expert(
+    x: torch.Tensor, gate: torch.Tensor, shared: torch.Tensor, routed: torch.Tensor
+) -> None:
+    routed += torch.sigmoid(x @ gate)[:, None] * shared
+
+
 class TorchCpuPlatform(CpuDeviceMixin, SRTPlatform):
     # The in-tree CPU value would select Intel's kernels, which the wheel does not ship.
     _enum = PlatformEnum.OOT
@@ -71,9 +77,12 @@ class TorchCpuPlatform(CpuDeviceMixin, SRTPlatform):
 
             MooncakeKVSender.supports_host_tensor_indices = False  # that path needs CUDA events
         if any(type(layer).__name__ == "Qwen3_5GatedDeltaNet" for layer in model.modules()):
+            from sglang.srt.models import qwen2_moe
+
             from sglang_mm_resident._srt.front import cpu_linear_attention
 
             cpu_linear_attention.install()
+            qwen2_moe.fused_gate_sigmoid_mul_add = _add_shared_expert
 
     def support_mamba_cache_extra_buffer(self) -> bool:
         return True
