@@ -58,7 +58,7 @@ def shapes(head_size: int) -> dict[str, Shape]:
     hybrid = {"num_hidden_layers": 4, "full_attention_interval": 2, "initializer_range": 0.075}
     hybrid |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "mtp_num_hidden_layers": 1}
     hybrid |= turning(0.25, 11, 11, 10, mrope_interleaved=True, partial_rotary_factor=0.25)
-    no_deepstack = qwen3_tower | {"deepstack_visual_indexes": []}
+    no_deepstack: dict[str, Any] = qwen3_tower | {"deepstack_visual_indexes": []}
     shared_expert = experts(8, 7, 256) | {"shared_expert_intermediate_size": 256}
     return {
         "qwen2.5-vl": qwen25,
