@@ -60,7 +60,7 @@ def test_fp8_is_judged_by_the_stored_weights_with_the_room_that_its_rounding_nee
     model = checkpoint.build(tmp_path, "qwen3-vl-moe-fp8", head_size=128)
     stored, meant = (load_file(each / "model.safetensors") for each in (model, model / fp8.TWIN))
     scaled = [name for name in meant if f"{name}_scale_inv" in stored]
-    assert len(scaled) == 2 * 6  # in each layer, four of attention and the experts' two
+    assert len(scaled) == 3 * 6  # in each layer, four of attention and the experts' two
     for name in scaled:
         scales = stored[f"{name}_scale_inv"].repeat_interleave(128, -1).repeat_interleave(128, -2)
         assert stored[name].dtype == torch.float8_e4m3fn

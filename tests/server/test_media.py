@@ -279,7 +279,7 @@ def bad_requests(judge):
         ([header_only_png(2000, 2000)] * 9, "context length"),
         ([header_only_png(100, 100)], "image_data[0]: it could not be decoded"),
         ([header_only_png(9000, 20)], "aspect ratio"),
-        ([image, File(1, 1, data=b"text").url()], "image_data[1] is not an image"),
+        ([image, File(1, 1, data=b"text").url()], "image_data[1]: it is not an image"),
         (["/no/such/file.png"], "Could not load image_data[0]"),
         (["x"] * 4097, "the limit is 4096"),
     ):
