@@ -119,7 +119,7 @@ def _shared(config: Any, model: Any) -> Verdicts:
         use_mla_backend=False,
     )
     needs = "has a plain KV cache, and heads that our kernel takes"
-    decode = _verdict(attention._why_not(runner, config), model=needs)
+    decode = _verdict(attention.why_not(runner, config), model=needs)
     return {"shared": Verdict("on"), "shared.decode": decode}
 
 

@@ -43,7 +43,7 @@ def seams() -> list[Seam]:
 
 def prepare(runner: Any, config: Any) -> None:
     layers = [each for each in runner.model.modules() if isinstance(each, RadixAttention)]
-    if not status.decide("shared.decode", _why_not(runner, config) or _why_not_layers(layers)):
+    if not status.decide("shared.decode", why_not(runner, config) or _why_not_layers(layers)):
         return
     layer, device = layers[0], runner.req_to_token_pool.req_to_token.device
     tiling = op.tiling_for(layer.tp_q_head_num, layer.tp_k_head_num, layer.head_dim, device)
@@ -62,7 +62,7 @@ def prepare(runner: Any, config: Any) -> None:
     decode.SPARED.add(0)
 
 
-def _why_not(runner: Any, config: Any) -> str | None:
+def why_not(runner: Any, config: Any) -> str | None:
     backend = runner.decode_attention_backend_str
     if (backend, runner.device) not in (("fa3", "cuda"), ("torch_native", "cpu")):
         return f"the decode attention backend is {backend}, and not fa3"
