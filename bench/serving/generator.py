@@ -16,8 +16,9 @@ from typing import Any
 import aiohttp
 import numpy as np
 
+from sglang_mm_resident._control import authorization
+
 from ..errors import BenchError
-from . import endpoint
 from .traffic import Conversation, Request
 
 _LONGEST_LINE = 2**24  # each line of /generate holds the whole text so far
@@ -99,7 +100,7 @@ def run(
 
         async with aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0, force_close=True),
-            headers={"Content-Type": "application/json", **endpoint.authorization()},
+            headers={"Content-Type": "application/json", **authorization()},
             timeout=aiohttp.ClientTimeout(),
             read_bufsize=_LONGEST_LINE,
         ) as session:

@@ -1,16 +1,13 @@
 """Judges a running server by `mm_resident` in its /server_info."""
 
-import os
 from collections.abc import Iterator
 from typing import Any
 
-import requests
-
+from sglang_mm_resident._control import Control
 from sglang_mm_resident._features import FEATURES, Feature, Verdict
 
 Report = dict[str, Any]
 
-_TIMEOUT_S = 60
 _SEE_LOG = "the reason is in the server's log"
 
 
@@ -19,23 +16,7 @@ class NoReport(Exception):
 
 
 def fetch(url: str) -> Report:
-    key = os.environ.get("OPENAI_API_KEY")
-    headers = {"Authorization": f"Bearer {key}"} if key else {}
-    try:
-        reply = requests.get(f"{url.rstrip('/')}/server_info", headers=headers, timeout=_TIMEOUT_S)
-    except requests.RequestException as error:
-        raise NoReport(f"no server answers at {url} ({type(error).__name__})") from error
-    if reply.status_code in (401, 403):
-        raise NoReport(f"{url} refused us: set OPENAI_API_KEY to its --api-key")
-    try:
-        info = reply.json() if reply.ok else None
-    except ValueError:
-        info = None
-    if not isinstance(info, dict):
-        raise NoReport(
-            f"{url} is not a working SGLang server: /server_info gave HTTP {reply.status_code}, "
-            f"{reply.text[:80]!r}"
-        )
+    info = Control(NoReport).get(url.rstrip("/"), "/server_info")
     if not info.get("mm_resident"):
         raise NoReport(f"{url} runs without our plugin: its /server_info has no mm_resident")
     return info["mm_resident"]
