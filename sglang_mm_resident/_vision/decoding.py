@@ -10,7 +10,7 @@ from PIL import Image
 from sglang_mm_resident._errors import Refusal
 
 Size = tuple[int, int]  # height, width
-# From (frames, height, width, 3) uint8 to the same at the final size.
+# From (frames, height, width, 3) uint8, or with a channel of padding, to the final size.
 Resize = Callable[[np.ndarray], np.ndarray]
 
 # Of an image or a frame. Pillow itself opens nothing larger.

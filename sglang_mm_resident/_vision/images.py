@@ -58,11 +58,13 @@ class Picture:
             return self._resized(resize)
 
     def _resized(self, resize: Resize) -> np.ndarray:
-        pixels, profile = self._pixels()
-        pixels = resize(pixels)
+        padded, profile = self._pixels()
+        padded = resize(padded)
+        pixels = np.stack([padded[..., channel] for channel in range(3)], axis=-1)
         return np.array(profile.apply(Image.fromarray(pixels[0])))[None] if profile else pixels
 
     def _pixels(self) -> tuple[np.ndarray, images_colour.Profile]:
+        """With a fourth channel of padding, as Pillow keeps RGB and as torch resizes fastest."""
         image = _open(self._source)
         to_rgb, profile = images_colour.converter(image)
         if self._orientation in _TURNS:
@@ -71,11 +73,13 @@ class Picture:
         width, height = image.size
         if (height, width) != self.size:
             raise Refusal("media", f"its header does not give its size, {width} x {height}.")
-        pixels = np.empty((1, height, width, 3), np.uint8)
-        rows = max(_BAND // width, 1)
+        pixels = np.empty((1, height, width, 4), np.uint8)
+        # `np.asarray` would hold the GIL as it copies, and a burst of pages would queue for it.
+        canvas = Image.frombuffer("RGBX", image.size, pixels, "raw", "RGBX", 0, 1).im
+        rows = max(_BAND // width, 1) if to_rgb else height
         for top in range(0, height, rows):
-            band = image.crop((0, top, width, min(top + rows, height)))
-            pixels[0, top : top + rows] = np.asarray(to_rgb(band))
+            box = 0, top, width, min(top + rows, height)
+            canvas.paste((to_rgb(image.crop(box)) if to_rgb else image).im, box)
         return pixels, profile
 
 

@@ -17,8 +17,8 @@ Profile = ImageCms.ImageCmsTransform | None
 _SRGB_TOLERANCE = 3
 
 
-def converter(image: Image.Image) -> tuple[Convert, Profile]:
-    """A function for any part of `image`, which must not be loaded yet if it is a file.
+def converter(image: Image.Image) -> tuple[Convert | None, Profile]:
+    """A function for any part of `image`, unless it is plain RGB. A file must not be loaded yet.
 
     A profile costs more than decoding, so a photo's is returned, to apply after the resize.
     """
@@ -28,7 +28,7 @@ def converter(image: Image.Image) -> tuple[Convert, Profile]:
     mode = "L" if grey else "CMYK" if image.mode == "CMYK" else "RGB"
     profile = None if image.mode == "LAB" else _profile(image.info.get("icc_profile"), mode)
     if image.mode == "RGB" and key is None:
-        return (lambda part: part), profile
+        return None, profile
 
     def convert(part: Image.Image) -> Image.Image:
         if to_8_bits:

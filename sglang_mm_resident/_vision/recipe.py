@@ -62,9 +62,13 @@ class Recipe:
         return size
 
     def resize(self, frames: np.ndarray, size: Size) -> np.ndarray:
-        """(frames, height, width, 3) uint8. Kept in that order, torch resizes it with no copy."""
+        """A `Resize`. With its channels last, torch resizes it with no copy."""
         if self.pillow:
-            stills, bicubic = map(Image.fromarray, frames), Image.Resampling.BICUBIC
+            mode, bicubic = "RGBX"[: frames.shape[3]], Image.Resampling.BICUBIC
+            stills = (
+                Image.frombuffer(mode, frame.shape[1::-1], frame, "raw", mode, 0, 1)
+                for frame in np.ascontiguousarray(frames)
+            )
             return np.stack([np.asarray(still.resize(size[::-1], bicubic)) for still in stills])
         planes = torch.from_numpy(frames).permute(0, 3, 1, 2)
         planes = vision.resize(planes, list(size), vision.InterpolationMode.BICUBIC, antialias=True)

@@ -290,7 +290,9 @@ def test_a_full_size_picture_does_not_outlive_its_decoding():
     data = saved(PHOTO.resize((321, 123)), "PNG")
     gc.disable()
     try:
-        assert open_image(data).decode(lambda frames: pictures_alive()) == 0
+        alive = []
+        open_image(data).decode(lambda frames: alive.append(pictures_alive()) or frames)
+        assert alive == [0]
         cut_short = open_image(data[:-2000])
         with pytest.raises(Refusal, match="truncated") as kept:
             cut_short.decode(lambda frames: frames)
