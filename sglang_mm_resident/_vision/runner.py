@@ -5,7 +5,7 @@ What it does depends on the order of calls alone, so tensor-parallel ranks stay 
 
 import itertools
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -84,11 +84,11 @@ class VisionRunner:
 
     def encode(self, pieces: Sequence[Piece]) -> None:
         """Has the next step's pieces ready."""
-        with self._ahead_of_step():
+        with self._ahead_of_step() if self.missing(pieces) else nullcontext():
             self._hold(pieces)
 
     def gather(self, pieces: Sequence[Piece]) -> list[torch.Tensor]:
-        """Within a step: each piece's rows, for all of the step's pieces of one modality."""
+        """Within a step: each piece's rows, for all of the step's pieces of their modalities."""
         self._hold(pieces)
         rows = [self._held[piece.key][piece.start : piece.stop] for piece in pieces]
         # The next chunk begins in the pieces that this one cuts short.

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from sglang_mm_resident._srt import status
-from sglang_mm_resident._srt.compat import MultimodalInputs
+from sglang_mm_resident._srt.compat import IS_1, MultimodalInputs
 from sglang_mm_resident._srt.mixed.pace import Pace
 from sglang_mm_resident._srt.state import STATE
 from sglang_mm_resident._vision.runner import VisionRunner
@@ -129,3 +129,25 @@ def test_a_stream_that_cannot_be_mixed_takes_turns_with_the_prompt(rig):
     modes = [rig.step().forward_mode.name for _ in range(6)]
     assert modes == ["EXTEND", "DECODE"] * 3
     assert reported()["unmixed_steps"] == 3
+
+
+def test_the_prefix_cache_gets_a_prompt_once_a_chunk_and_at_its_end(rig, monkeypatch):
+    rig.decoding((5,), (6,))
+    monkeypatch.setattr(rig.scheduler, "chunked_prefill_size", 60)
+    req, cached = admit(rig, 100), set()
+    while not req.output_ids:
+        rig.step()
+        cached.add(req.kv.cache_protected_len)
+    assert cached == ({0, 66, 100} if IS_1 else {0, 22, 44, 66, 88, 100})
+
+
+@pytest.mark.parametrize(("seconds", "reports"), [(0, 5), (3600, 2)])
+def test_pieces_report_the_load_by_the_clock(rig, monkeypatch, seconds, reports):
+    rig.decoding((5,), (6,))
+    writer = mock.Mock(publish_counter=0, publish_interval=100)
+    monkeypatch.setattr(rig.scheduler, "load_snapshot_writer", writer)
+    monkeypatch.setattr("sglang_mm_resident._srt.mixed.pieces.SECONDS_A_REPORT", seconds)
+    monkeypatch.setattr(STATE.get(Pace), "reported_at", -3600)
+    admit(rig, 100)
+    assert len(pieces(rig)) == 5
+    assert writer.write.call_count == (reports if IS_1 else 5)

@@ -10,7 +10,7 @@ from sglang.srt.runtime_context import get_exec, get_parallel, get_schedule, pro
 
 from sglang_mm_resident._families import FAMILIES
 from sglang_mm_resident._srt import compat, flags, selfcheck, status
-from sglang_mm_resident._srt.media import item, rules, steps
+from sglang_mm_resident._srt.media import item, placing, rules, steps
 from sglang_mm_resident._srt.seams import Seam
 from sglang_mm_resident._srt.state import STATE
 from sglang_mm_resident._switches import MEDIA, STORE_MB
@@ -38,7 +38,7 @@ _COUNTERS = RunnerCounters(
 
 def seams() -> list[Seam]:
     reservation = "sglang.srt.mem_cache.kv_cache_configurator.mm_runtime_reservation_gb"
-    return [Seam(reservation, _reserve), *steps.seams()]
+    return [Seam(reservation, _reserve), *steps.seams(), *placing.seams()]
 
 
 def prepare(runner: Any) -> None:

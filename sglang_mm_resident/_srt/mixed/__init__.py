@@ -12,9 +12,10 @@ from sglang_mm_resident._switches import MIXED
 
 
 def seams() -> list[Seam]:
-    from sglang_mm_resident._srt.mixed import intake, stalls, steps
+    from sglang_mm_resident._srt.mixed import intake, pieces, stalls, steps
 
-    return [*steps.seams(), *intake.seams(), *stalls.seams()] if MIXED.on else []
+    parts = (steps, pieces, intake, stalls) if MIXED.on else ()
+    return [seam for part in parts for seam in part.seams()]
 
 
 def prepare(runner: Any) -> None:

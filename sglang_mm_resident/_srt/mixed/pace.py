@@ -15,6 +15,7 @@ class Pace:
     spreading: Piece | None = None
     owes_decode: bool = False
     reading_since: float = 0.0
+    reported_at: float = 0.0
 
     def step_for(self, streams: int) -> int:
         """Each stream's step reads the weights anyway. So the more streams a backlog has beside
