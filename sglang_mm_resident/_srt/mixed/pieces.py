@@ -35,8 +35,9 @@ def _cache_by_chunks(original: Callable[..., None], scheduler: Any, req: Any) ->
 
 def _report_by_time(original: Callable[..., Any], scheduler: Any, force: bool = False) -> Any:
     if force and (pace := _mixing(scheduler)):
-        if force := (now := perf_counter()) - pace.reported_at > SECONDS_A_REPORT:
-            pace.reported_at = now
+        force = perf_counter() - pace.reported_at > SECONDS_A_REPORT
+        if force:
+            pace.reported_at = perf_counter()
     return original(scheduler, force)
 
 
