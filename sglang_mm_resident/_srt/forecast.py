@@ -1,7 +1,6 @@
 """Asks each feature's rules as far as the flags and the model's config can answer them."""
 
 from collections.abc import Iterator
-from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from sglang.srt.arg_groups import overrides
@@ -36,7 +35,7 @@ def forecast(server_args: Any) -> Forecast:
         **_tower(config, model),
         **_rotary(config, model),
         "mixed": _verdict(mixed_rules.why_not_resolved(server_args)),
-        **_shared(config, model),
+        **_shared(config),
         "moe": _moe(model),
     }
     for name in verdicts:
@@ -105,21 +104,13 @@ def _rotary(config: Any, model: Any) -> Verdicts:
     }
 
 
-def _shared(config: Any, model: Any) -> Verdicts:
+def _shared(config: Any) -> Verdicts:
     if reason := shared.why_not(config):
         return dict.fromkeys(("shared", "shared.decode"), _verdict(reason))
     from sglang_mm_resident._srt.shared import attention  # only SGLang 1.0.1 can import it
 
-    # The cache's form is settled as the model loads, so suppose that it will be plain.
-    runner = SimpleNamespace(
-        decode_attention_backend_str=overrides.attention_backends_of(config)[1],
-        device=config.device,
-        dtype=model.dtype,
-        kv_cache_dtype=model.dtype,
-        use_mla_backend=False,
-    )
-    needs = "has a plain KV cache, and heads that our kernel takes"
-    decode = _verdict(attention.why_not(runner, config), model=needs)
+    reason = attention.why_not(config, overrides.attention_backends_of(config)[1], config.device)
+    decode = _verdict(reason, model="has a plain KV cache, and heads that our kernel takes")
     return {"shared": Verdict("on"), "shared.decode": decode}
 
 

@@ -68,6 +68,27 @@ def test_each_row_gets_its_own_attention(rows, shape, page_size, dtype):
     assert_right(rows, shape, page_size, dtype, programs=12)
 
 
+@pytest.mark.parametrize("programs", [2, None], ids=["few programs", "the device's"])
+def test_a_window_picks_rows_out_of_a_mixed_step(programs):
+    tiling = op.tiling_for(4, 2, 64, DEVICE)
+    tiling = plan.Tiling(**vars(tiling) | {"programs": programs or 2 * tiling.programs})
+    (_, q, k, v, page_table, lengths, table, scale), right = batch(*NESTED, tiling, 4, torch.half)
+    count = len(q)
+
+    def among(rows, before, after, filler):
+        larger = rows.new_full((before + count + after, *rows.shape[1:]), filler)
+        larger[before : before + count] = rows
+        return larger
+
+    q = among(q, 11, 600, torch.nan)
+    keys = k, v, among(page_table, 3, 600, -(2**30)), among(lengths, 3, 600, 9)
+    for run, tile in ((op.shared_attention, [tiling]), (shared_attention_twin, [])):
+        out = torch.full_like(q, 7)
+        run(out, q, *keys, table, scale, *tile, lengths.new_tensor([11, 3, count]))
+        expected = among(right, 11, 600, 7)
+        torch.testing.assert_close(out.cpu().double(), expected, atol=3e-3, rtol=0)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("shape", [(32, 8, 128), (28, 4, 128), (16, 4, 256), (16, 2, 256)], ids=str)
 @pytest.mark.parametrize("page_size", [1, 64])
@@ -105,10 +126,11 @@ def test_a_plan_covers_each_key_once_and_fits_its_buffers(seed):
 def shared_memory():
     tiling = op.tiling_for(32, 8, 128, torch.device("cpu"))
     arguments, _ = batch((256,), (257, 258), tiling, 1, torch.bfloat16, "cpu")
-    launches = aot.capture(lambda: op.shared_attention(*arguments, tiling))
+    windows = None, torch.zeros(3, dtype=torch.int32)
+    launches = aot.capture(lambda: [op.shared_attention(*arguments, tiling, w) for w in windows])
     return [launch.compile("sm_90").metadata.shared for launch in launches]
 
 
 def test_two_programs_fit_a_hopper_multiprocessor():
-    tasks, tails = aot.without_interpreter(shared_memory)
-    assert 2 * max(tasks, tails) <= 226 * 1024
+    sizes = aot.without_interpreter(shared_memory)
+    assert len(sizes) == 4 and 2 * max(sizes) <= 226 * 1024

@@ -10,11 +10,12 @@ from sglang.srt.mem_cache.base_prefix_cache import EvictParams
 from bench.harness.judge import Judge
 from sglang_mm_resident._errors import LaunchError
 from sglang_mm_resident._srt import compat, status
+from sglang_mm_resident._srt.mixed.pace import Pace
 from sglang_mm_resident._srt.state import STATE
 from sglang_mm_resident.kernels._shared_attention import op
 
 if compat.IS_1:
-    from sglang_mm_resident._srt.shared import check, decode, graphs, prefill
+    from sglang_mm_resident._srt.shared import check, decode, graphs, mixed_graphs, prefill
 
 
 def text(seed, length):
@@ -174,6 +175,19 @@ class TestReadOnce:
         assert max(self.spared_by_step(rig)) == 4 * 300 + 2 * 280
         assert_right(judge, reqs)
 
+    def test_a_mixed_step_reads_once_for_its_decode_rows(self, rig, judge, monkeypatch):
+        monkeypatch.delitem(STATE._parts, Pace)  # so that a step takes whole prompts
+        reqs = [ask(rig, PAGE, seed, new_tokens=12) for seed in range(3)]
+        while not rig.step().forward_mode.is_decode():
+            pass
+        status.counts.clear()
+        reqs += [ask(rig, OTHER_PAGE[:40], 3), ask(rig, PAGE, 4)]
+        assert rig.step().extend_lens == [47, 7, 1, 1, 1]
+        assert status.counts["shared.mixed.steps"] == 1
+        assert status.counts["shared.keys_not_read"] == 2 * 300
+        rig.drain()
+        assert_right(judge, reqs)
+
     def test_a_small_gain_is_left_to_stock(self, rig, monkeypatch):
         monkeypatch.setattr(STATE.get(decode.Groups), "rule", decode.Rule(300, 0))
         for seed, life in enumerate((9, 9, 5)):
@@ -185,6 +199,14 @@ class TestReadOnce:
         with pytest.raises(LaunchError, match="SGLANG_MM_RESIDENT_SHARED=0"):
             check.check(STATE.get(decode.Groups).tiling, 1, torch.float32, rig.device)
 
+    def test_a_kernel_that_ignores_its_window_stops_the_launch(self, rig, monkeypatch):
+        right = op.shared_attention
+        monkeypatch.setattr(op, "shared_attention", lambda *args: len(args) > 9 or right(*args))
+        with pytest.raises(LaunchError, match="in a mixed step"):
+            check.check(STATE.get(decode.Groups).tiling, 1, torch.float32, rig.device)
+
     def test_few_sizes_get_a_second_graph(self):
         assert graphs.sizes_among([1, 2, 4, 8, 12, 16, 24, 32, 40]) == [8, 16, 32, 40]
         assert graphs.sizes_among([6, 256, 1024]) == [256]
+        assert mixed_graphs.sizes_among(range(64, 1537, 64)) == [128, 256, 640, 1536]
+        assert mixed_graphs.sizes_among([8, 192, 320]) == [192, 320]

@@ -38,15 +38,17 @@ class GpuJudge(Judge):
 
 
 @pytest.fixture(scope="module")
-def starting(tmp_path_factory):
+def starting(request, tmp_path_factory):
+    """The selected tests' servers start side by side."""
+
     def start(family):
         return running.enter_context(serve(models[family], (*FLAGS, *MODES[family]), timeout=400))
 
-    models = {
-        family: checkpoint.build(tmp_path_factory.mktemp(family), family, 128) for family in MODES
-    }
+    tests = (item for item in request.session.items if "starting" in item.fixturenames)
+    families = {item.callspec.params["family"] for item in tests if item.module is request.module}
+    models = {name: checkpoint.build(tmp_path_factory.mktemp(name), name, 128) for name in families}
     with contextlib.ExitStack() as running, ThreadPoolExecutor(len(MODES)) as threads:
-        yield {family: (threads.submit(start, family), models[family]) for family in MODES}
+        yield {family: (threads.submit(start, family), models[family]) for family in models}
 
 
 @pytest.mark.parametrize("family", MODES)
@@ -69,3 +71,23 @@ def test_groups_agree_with_transformers_and_share(starting, family):
         assert max(prefilled) < 4 * PREAMBLE
     else:
         assert max(prefilled) <= PREAMBLE + 3 * IMAGE + ROWS * QUESTION
+
+
+@pytest.mark.parametrize("family", MODES)
+def test_mixed_steps_agree_with_transformers_and_share(starting, family):
+    """More requests than slots, so later questions, then a new page, join rows that decode."""
+    started, model = starting[family]
+    server, judge = started.result(), GpuJudge(model, "bfloat16")
+    prompts = questions(2 * ROWS, 512, WORDS, seed=6) + questions(4, 512, WORDS, seed=9)
+    try:
+        before = server.counters()
+        ask_together(server, judge, prompts, 96, return_logprob=False)
+        after = server.counters()
+        print(family, after["shared"], after["mixed"])
+    except Exception:
+        print(server.log()[-6000:])
+        raise
+    # Qwen3.5's graphs are breakable: they run attention from Python, so need no second graph.
+    counter = "steps" if family == "qwen3.5" else "replayed_steps"
+    assert after["shared"]["mixed"][counter] >= before["shared"]["mixed"][counter] + 3
+    assert after["mixed"]["eager_steps"] == before["mixed"]["eager_steps"]

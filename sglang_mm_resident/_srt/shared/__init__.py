@@ -1,4 +1,4 @@
-"""A prefix that requests share is prefilled once, and each decode step reads its keys once.
+"""A prefix that requests share is prefilled once, and each step's decode rows read its keys once.
 
 The parts import what only SGLang 1.0.1 has, so they are imported late.
 """

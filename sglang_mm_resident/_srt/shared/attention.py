@@ -1,10 +1,10 @@
-"""Puts the shared kernel in place of a backend's own, in the decode steps that share.
+"""Puts the shared kernel in place of a backend's own, for the decode rows that share.
 
 The backend still writes k and v and builds the page table. It can be imported only where it
 runs, so its seam is installed once the worker has chosen it.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -14,8 +14,9 @@ from sglang.srt.model_executor.runner_utils.capture_mode import get_capture_atte
 
 from sglang_mm_resident._srt import flags, status
 from sglang_mm_resident._srt.seams import Seam, install, require
-from sglang_mm_resident._srt.shared import check, decode, graphs
+from sglang_mm_resident._srt.shared import check, decode, graphs, mixed, mixed_graphs
 from sglang_mm_resident._srt.shared.decode import Groups, Rule
+from sglang_mm_resident._srt.shared.mixed import Split
 from sglang_mm_resident._srt.state import STATE
 from sglang_mm_resident.kernels._shared_attention import op, plan
 
@@ -30,7 +31,7 @@ _LEAST_SHARE = 1 / 3
 
 _LEFT_TO_STOCK = status.Reasons(
     "shared.decode",
-    "a decode step's attention",
+    "the attention of a step's decode rows",
     rows=f"the batch has over {plan.MOST_ROWS} rows",
     call="the model asks for more than plain attention",
 )
@@ -43,16 +44,25 @@ def seams() -> list[Seam]:
 
 def prepare(runner: Any, config: Any) -> None:
     layers = [each for each in runner.model.modules() if isinstance(each, RadixAttention)]
-    if not status.decide("shared.decode", why_not(runner, config) or _why_not_layers(layers)):
+    backend = runner.decode_attention_backend_str
+    reason = why_not(config, backend, runner.device) or _why_not_loaded(runner, layers)
+    if not status.decide("shared.decode", reason):
         return
     layer, device = layers[0], runner.req_to_token_pool.req_to_token.device
     tiling = op.tiling_for(layer.tp_q_head_num, layer.tp_k_head_num, layer.head_dim, device)
-    flash = runner.decode_attention_backend_str == "fa3"
+    flash = backend == "fa3"
     check.check(tiling, runner.page_size if flash else 1, runner.dtype, device)
-    key_bytes = 2 * tiling.kv_heads * tiling.head_size * runner.dtype.itemsize
+    key_bytes = tiling.key_bytes(runner.dtype.itemsize)
     rule = Rule(_LEAST_BYTES // key_bytes if flash else 0, _LEAST_SHARE)
     groups = STATE.put(Groups(tiling, rule, device))
-    install(late := [_backend_seam(flash)])
+    late = _backend_seams(flash)
+    if config.enable_mixed_chunk and runner.prefill_attention_backend_str != backend:
+        status.log_once(f"mixed steps read a prefix for each row: {backend} does not run them")
+    elif config.enable_mixed_chunk:
+        mixed.start(len(runner.req_to_token_pool.req_to_token), device)
+        if flash and config.cuda_graph_config.prefill.backend == Backend.FULL:
+            late += mixed_graphs.seams()
+    install(late)
     require(late)
     if flash:
         runner.decode_graph_runner_cls = graphs.sharing(
@@ -62,21 +72,20 @@ def prepare(runner: Any, config: Any) -> None:
     decode.SPARED.add(0)
 
 
-def why_not(runner: Any, config: Any) -> str | None:
-    backend = runner.decode_attention_backend_str
-    if (backend, runner.device) not in (("fa3", "cuda"), ("torch_native", "cpu")):
+def why_not(config: Any, backend: str, device: str) -> str | None:
+    if (backend, device) not in (("fa3", "cuda"), ("torch_native", "cpu")):
         return f"the decode attention backend is {backend}, and not fa3"
     if config.cuda_graph_config.decode.backend not in (Backend.FULL, Backend.DISABLED):
         return "decode graphs are not full ones"
-    if runner.kv_cache_dtype != runner.dtype or runner.use_mla_backend:
-        return f"the KV cache is not plain {runner.dtype}"
     for name in ("attn_dp_size", "attn_cp_size", "dcp_size"):
         if flags.value(config, name) > 1:
             return f"{flags.spelt(name)} is above 1"
     return flags.first_set(config, _CONFLICTING_FLAGS)
 
 
-def _why_not_layers(layers: list[Any]) -> str | None:
+def _why_not_loaded(runner: Any, layers: list[Any]) -> str | None:
+    if runner.kv_cache_dtype != runner.dtype or runner.use_mla_backend:
+        return f"the KV cache is not plain {runner.dtype}"
     shapes = {(n.tp_q_head_num, n.tp_k_head_num, n.head_dim, n.v_head_dim) for n in layers}
     if len(shapes) != 1:
         return "the model's attention layers are not of one shape"
@@ -90,41 +99,59 @@ def _why_not_layers(layers: list[Any]) -> str | None:
     return None
 
 
-def _backend_seam(flash: bool) -> Seam:
+def _backend_seams(flash: bool) -> list[Seam]:
     folder = "sglang.srt.layers.attention"
     if flash:
         method = "flashattention_backend.FlashAttentionBackend.flash_attn_with_kvcache"
-        return Seam(f"{folder}.{method}", _flash)
-    method = "torch_native_backend.TorchNativeAttnBackend._run_sdpa_forward_decode"
-    return Seam(f"{folder}.{method}", _native, uses=("req_to_token", "scaling"))
+        return [Seam(f"{folder}.{method}", _flash)]
+    native = f"{folder}.torch_native_backend.TorchNativeAttnBackend._run_sdpa_forward"
+    return [
+        Seam(f"{native}_decode", _native, uses=("req_to_token", "scaling")),
+        Seam(f"{native}_extend", _native_mixed, uses=("req_to_token", "scaling")),
+    ]
 
 
 def _step(original: Callable[..., Any], worker: Any, batch: Any, *args: Any, **kwargs: Any) -> Any:
-    groups = STATE.get(Groups)
-    if groups is None or batch is None or not batch.forward_mode.is_decode():
+    groups, split = STATE.get(Groups), STATE.get(Split)
+    if groups is None or batch is None:
         return original(worker, batch, *args, **kwargs)
-    if len(batch.reqs) > plan.MOST_ROWS:
+    if batch.forward_mode.is_decode() and (spared := _spared(groups, batch.reqs)):
+        with groups.sharing(spared):
+            return original(worker, batch, *args, **kwargs)
+    rows = split and batch.forward_mode.is_mixed() and batch.decoding_reqs
+    if split and rows and (spared := _spared(groups, rows)):
+        split.place(batch.prefix_lens, batch.extend_lens, len(rows))
+        with split.sharing(spared):
+            return original(worker, batch, *args, **kwargs)
+    return original(worker, batch, *args, **kwargs)
+
+
+def _spared(groups: Groups, reqs: Sequence[Any]) -> int:
+    if len(reqs) > plan.MOST_ROWS:
         _LEFT_TO_STOCK.add("rows")
-    elif all(req.beam_group is None for req in batch.reqs):  # a beam's rows are not its requests
-        groups.active = groups.prepare(batch.reqs)
-    try:
-        return original(worker, batch, *args, **kwargs)
-    finally:
-        groups.active = False
+        return 0
+    # A beam's rows are not its requests.
+    return groups.prepare(reqs) if all(req.beam_group is None for req in reqs) else 0
 
 
 def _flash(original: Callable[..., Any], backend: Any, *args: Any, **call: Any) -> Any:
-    groups = STATE.get(Groups)
-    if groups is None or not (groups.active or get_capture_attention_variant() == graphs.LABEL):
+    groups, split = STATE.get(Groups), mixed.active_split()
+    capturing = get_capture_attention_variant() == graphs.LABEL
+    if groups is None or not (groups.active or capturing or split):
         return original(backend, *args, **call)
     if call.get("return_softmax_lse") or "sinks" in call:
         _LEFT_TO_STOCK.add("call")
         return original(backend, *args, **call)
-    q, out = call["q"], call["out"]
-    out = torch.empty_like(q) if out is None else out
+    q, out, lengths, window = call["q"], call["out"], call["cache_seqlens"], None
+    if split:
+        slots, window = len(lengths), split.window
+        prompts = {"cache_seqlens": split.keys[:slots], "cu_seqlens_q": split.starts[: slots + 1]}
+        out = original(backend, *args, **call | prompts)
+    elif out is None:
+        out = torch.empty_like(q)
     # The backend's page table is its own copy: the scheduler rewrites req_to_token during a step.
-    keys = call["k_cache"], call["v_cache"], call["page_table"], call["cache_seqlens"]
-    op.shared_attention(out, q, *keys, groups.table, call["softmax_scale"], groups.tiling)
+    keys = call["k_cache"], call["v_cache"], call["page_table"], lengths
+    op.shared_attention(out, q, *keys, groups.table, call["softmax_scale"], groups.tiling, window)
     return out
 
 
@@ -137,3 +164,16 @@ def _native(original: Callable[..., Any], backend: Any, *args: Any, **call: Any)
     out, keys = torch.empty_like(q), (k[:, None], v[:, None], req_to_token[slots], lengths)
     op.shared_attention(out, q, *keys, groups.table, call["scaling"], groups.tiling)
     return output.copy_(out)
+
+
+def _native_mixed(original: Callable[..., Any], backend: Any, *args: Any, **call: Any) -> Any:
+    groups, split = STATE.get(Groups), mixed.active_split()
+    if groups is None or split is None:
+        return original(backend, *args, **call)
+    q, output, k, v, req_to_token, slots, lengths, cached, new, *rest = args
+    prompts = (each[: int(split.window[1])] for each in (slots, lengths, cached, new))
+    original(backend, q, output, k, v, req_to_token, *prompts, *rest, **call)
+    keys = k[:, None], v[:, None], req_to_token[slots], lengths
+    settings = groups.table, call["scaling"], groups.tiling, split.window
+    op.shared_attention(output, q.contiguous(), *keys, *settings)
+    return output

@@ -25,4 +25,14 @@ def check(tiling: plan.Tiling, page_size: int, dtype: torch.dtype, device: torch
         got, right = torch.empty_like(q), torch.empty_like(q)
         op.shared_attention(got, *arguments, tiling)
         shared_attention_twin(right, *arguments)
-        selfcheck.require_close("its output", got, right, max(4 * torch.finfo(dtype).eps, 1e-4))
+        tolerance = max(4 * torch.finfo(dtype).eps, 1e-4)
+        selfcheck.require_close("its output", got, right, tolerance)
+        # The same rows in a mixed step, behind a prompt of two tokens.
+        q, page_table, lengths = _behind(q, 2), _behind(page_table, 1), _behind(lengths, 1)
+        got, window = torch.zeros_like(q), lengths.new_tensor([2, 1, rows])
+        op.shared_attention(got, q, k, v, page_table, lengths, *arguments[-2:], tiling, window)
+        selfcheck.require_close("its output in a mixed step", got, _behind(right, 2), tolerance)
+
+
+def _behind(rows: torch.Tensor, zeros: int) -> torch.Tensor:
+    return torch.cat([torch.zeros_like(rows[:zeros]), rows])

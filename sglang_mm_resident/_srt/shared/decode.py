@@ -1,7 +1,8 @@
-"""Read once: groups a decode step's rows by prefix, and decides whether sharing pays."""
+"""Read once: groups a step's decode rows by prefix, and decides whether sharing pays."""
 
+import contextlib
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -10,6 +11,7 @@ import torch
 
 from sglang_mm_resident._srt import status
 from sglang_mm_resident._srt.shared.prefixes import can_share, common_length, key_of
+from sglang_mm_resident._state.staging import upload
 from sglang_mm_resident.kernels._shared_attention import plan
 
 # Tails grow by a key a step, and a new plan moves the long ones into tasks.
@@ -47,23 +49,30 @@ class Groups:
     def __init__(self, tiling: plan.Tiling, rule: Rule, device: torch.device) -> None:
         self.tiling, self.rule = tiling, rule
         self.table = torch.zeros(tiling.table_size, dtype=torch.int32, device=device)
-        self.active = False  # only while a step that shares is being launched
+        self.active = False  # only while a decode step that shares is being launched
         self._prefixes: WeakKeyDictionary[Any, Prefix] = WeakKeyDictionary()
         self._common: dict[tuple[Prefix, Prefix], int] = {}
         self._rows: list[Prefix] = []
         self._steps_left = self._spared = 0
 
-    def prepare(self, reqs: Sequence[Any]) -> bool:
-        """Whether this decode step shares. Call it on the stream that will run the step."""
+    def prepare(self, reqs: Sequence[Any]) -> int:
+        """The keys that sharing spares, or 0. Call it on the stream that will run the step."""
         rows = [self._prefix(req) for req in reqs]
         if rows != self._rows or not self._steps_left:
             self._rows, self._steps_left = rows, _PLAN_STEPS
             self._spared = self._plan(reqs)
         self._steps_left -= 1
-        if self._spared:
-            STEPS.add()
-            SPARED.add(self._spared)
-        return self._spared > 0
+        return self._spared
+
+    @contextlib.contextmanager
+    def sharing(self, spared: int) -> Iterator[None]:
+        STEPS.add()
+        SPARED.add(spared)
+        self.active = True
+        try:
+            yield
+        finally:
+            self.active = False
 
     def forget(self) -> None:
         """A capture runs the kernels, and must not follow the plan of a larger batch."""
@@ -91,8 +100,6 @@ class Groups:
         spared = plan.keys_spared(spans, self.tiling)
         if not self.rule.pays(spared, sum(lengths)):
             return 0
-        packed = torch.from_numpy(plan.table(order, lengths, spans, self.tiling))
-        # A fresh buffer each time: torch's pinned allocator reuses it only after the copy has run.
-        staged = packed.pin_memory() if self.table.is_cuda else packed
-        self.table[: len(staged)].copy_(staged, non_blocking=True)
+        packed = plan.table(order, lengths, spans, self.tiling)
+        upload([packed], self.table.device, into=self.table.view(torch.uint8))
         return spared

@@ -62,6 +62,7 @@ def tasks_kernel(
     table: tl.tensor,
     parts: tl.tensor,
     log_weights: tl.tensor,
+    window: tl.tensor,
     table_stride: tl.tensor,
     most_parts: tl.tensor,
     scale_log2: tl.tensor,
@@ -77,6 +78,9 @@ def tasks_kernel(
 ) -> None:
     member, within = tl.arange(0, QUERIES) // GROUP, tl.arange(0, QUERIES) % GROUP
     lane = tl.arange(0, SIZE)[None, :]
+    if window is not None:
+        q += tl.load(window) * (KV_HEADS * GROUP * SIZE)
+        page_table += tl.load(window + 1).to(tl.int64) * table_stride
     for work in range(tl.program_id(0), tl.load(table) * KV_HEADS, tl.num_programs(0)):
         task, head = table + TASKS_AT + work // KV_HEADS * TASK_FIELDS, work % KV_HEADS
         start, end = tl.load(task), tl.load(task + 1)
@@ -116,6 +120,7 @@ def tails_kernel(
     table: tl.tensor,
     parts: tl.tensor,
     log_weights: tl.tensor,
+    window: tl.tensor,
     table_stride: tl.tensor,
     most_parts: tl.tensor,
     scale_log2: tl.tensor,
@@ -129,30 +134,38 @@ def tails_kernel(
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> None:
-    row, head = tl.program_id(0) // KV_HEADS, tl.program_id(0) % KV_HEADS
-    record = table + ROWS_AT + row * ROW_FIELDS
     within, lane = tl.arange(0, QUERIES)[:, None], tl.arange(0, SIZE)[None, :]
-    at = (tl.program_id(0) * GROUP + within) * SIZE + lane
-    first, count = (head * most_parts + tl.load(record + 1)) * GROUP, tl.load(record + 2) * GROUP
-    of_head = tl.cast(head, tl.int64) * HEAD_STRIDE
-    peak, total, mixed = _attend(
-        tl.load(q + at, within < GROUP, 0.0),
-        k + of_head,
-        v + of_head,
-        page_table + row.to(tl.int64) * table_stride,
-        tl.load(record),
-        tl.load(lengths + row),
-        scale_log2,
-        PAGE,
-        PAGE_STRIDE,
-        SLOT_STRIDE,
-        KEYS,
-    )
-    for done in range(0, count, KEYS):
-        index = done + tl.arange(0, KEYS)
-        live = index < count
-        values = tl.load(parts + (first + index)[:, None] * SIZE + lane, live[:, None], 0.0)
-        weight = tl.load(log_weights + first + index, live, -float("inf"))
-        scores = tl.where((index % GROUP)[None, :] == within, weight[None, :], -float("inf"))
-        peak, total, mixed = _fold(scores, values, peak, total, mixed)
-    tl.store(out + at, mixed * (1 / total)[:, None], within < GROUP)
+    last = tl.program_id(0) + 1
+    if window is not None:
+        skipped, first_row = tl.load(window) * (KV_HEADS * GROUP * SIZE), tl.load(window + 1)
+        q, out, lengths = q + skipped, out + skipped, lengths + first_row
+        page_table += first_row.to(tl.int64) * table_stride
+        last = tl.load(window + 2) * KV_HEADS
+    for work in range(tl.program_id(0), last, tl.num_programs(0)):
+        row, head = work // KV_HEADS, work % KV_HEADS
+        record = table + ROWS_AT + row * ROW_FIELDS
+        at = (work * GROUP + within) * SIZE + lane
+        first = (head * most_parts + tl.load(record + 1)) * GROUP
+        count = tl.load(record + 2) * GROUP
+        of_head = tl.cast(head, tl.int64) * HEAD_STRIDE
+        peak, total, mixed = _attend(
+            tl.load(q + at, within < GROUP, 0.0),
+            k + of_head,
+            v + of_head,
+            page_table + tl.cast(row, tl.int64) * table_stride,
+            tl.load(record),
+            tl.load(lengths + row),
+            scale_log2,
+            PAGE,
+            PAGE_STRIDE,
+            SLOT_STRIDE,
+            KEYS,
+        )
+        for done in range(0, count, KEYS):
+            index = done + tl.arange(0, KEYS)
+            live = index < count
+            values = tl.load(parts + (first + index)[:, None] * SIZE + lane, live[:, None], 0.0)
+            weight = tl.load(log_weights + first + index, live, -float("inf"))
+            scores = tl.where((index % GROUP)[None, :] == within, weight[None, :], -float("inf"))
+            peak, total, mixed = _fold(scores, values, peak, total, mixed)
+        tl.store(out + at, mixed * (1 / total)[:, None], within < GROUP)

@@ -44,6 +44,10 @@ class Tiling:
         """The tasks that fill the device."""
         return max(self.programs // self.kv_heads, 1)
 
+    def key_bytes(self, itemsize: int) -> int:
+        """Of a key and its value, in one layer."""
+        return 2 * self.kv_heads * self.head_size * itemsize
+
     def most_parts(self, rows: int) -> int:
         return 2 * (_MOST_LEVELS + 1) * rows + self.wave * min(self.tile_rows, rows)
 

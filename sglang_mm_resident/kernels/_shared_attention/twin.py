@@ -14,7 +14,12 @@ def shared_attention_twin(
     lengths: torch.Tensor,
     table: torch.Tensor,
     scale: float,
+    window: torch.Tensor | None = None,
 ) -> None:
+    if window is not None:
+        token, row, count = window.tolist()
+        out, q = out[token : token + count], q[token : token + count]
+        page_table, lengths = page_table[row : row + count], lengths[row : row + count]
     page_size, kv_heads = k.shape[1:3]
     queries = q.float().unflatten(1, (kv_heads, -1)) * scale
     mixed = torch.zeros_like(queries)
