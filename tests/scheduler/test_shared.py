@@ -15,7 +15,14 @@ from sglang_mm_resident._srt.state import STATE
 from sglang_mm_resident.kernels._shared_attention import op
 
 if compat.IS_1:
-    from sglang_mm_resident._srt.shared import check, decode, graphs, mixed_graphs, prefill
+    from sglang_mm_resident._srt.shared import (
+        check,
+        decode,
+        graphs,
+        media_end,
+        mixed_graphs,
+        prefill,
+    )
 
 
 def text(seed, length):
@@ -143,6 +150,29 @@ class TestPrefillOnce:
         admission.begin_pass(rig.scheduler)
         admission.mark_branch(adder, leader, prefill.Lead(0, 0), done)
         assert (leader.mamba_branching_seqlen, adder.rem_chunk_tokens) == (branch, chunk)
+
+    @pytest.mark.parametrize(
+        ("changes", "depth"),
+        [
+            ({}, 960),
+            ({"extend_end": 900}, None),  # a later chunk gets nearer
+            ({"prefix_len": 300, "extend_end": 970}, 940),  # none does
+            ({"prefix_len": 970}, None),
+            ({"prefix_len": 900, "mamba_branching_seqlen": 640}, 964),
+            ({"mamba_branching_seqlen": 640}, None),
+            ({"seqlen": 1126}, None),
+            ({"sampling_params": SimpleNamespace(max_new_tokens=0)}, None),
+            ({"multimodal_inputs": None}, None),
+        ],
+    )
+    def test_with_nobody_waiting_it_is_saved_where_the_media_end(self, changes, depth):
+        items = [SimpleNamespace(offsets=spans) for spans in ([(5, 400)], [(410, 999)], None)]
+        fields = {"prefix_len": 0, "extend_end": 1125, "seqlen": 1125}
+        req = SimpleNamespace(mamba_branching_seqlen=None, **fields)
+        req.multimodal_inputs = SimpleNamespace(mm_items=items)
+        req.sampling_params = SimpleNamespace(max_new_tokens=1)
+        vars(req).update(changes)
+        assert media_end.depth_to_save(req, 0, 64) == depth
 
 
 class TestReadOnce:

@@ -26,3 +26,9 @@ def ask_together(server, judge, prompts, new_tokens, **extra):
         assert found.right, (prompt.parts[-1], found)
     infos = [reply["meta_info"] for reply in response.json()]
     return sum(info["prompt_tokens"] - info["cached_tokens"] for info in infos)
+
+
+def about_a_page(seed, count):
+    """1,024 tokens of image, then enough text that the prompt's last state is of no use."""
+    page = Image(1024, 1024, seed)
+    return [Prompt(f"{seed}", page, f"{chr(65 + i)}: what is {i}? " * 6) for i in range(count)]

@@ -8,7 +8,8 @@ import pytest
 from bench.harness import checkpoint
 from bench.harness.judge import Judge
 from bench.harness.server import serve
-from tests.server.sharing import ask_together, questions
+from tests.server.client import check
+from tests.server.sharing import about_a_page, ask_together, questions
 
 pytestmark = [pytest.mark.gpu, pytest.mark.xdist_group("servers")]
 FLAGS = (
@@ -91,3 +92,11 @@ def test_mixed_steps_agree_with_transformers_and_share(starting, family):
     counter = "steps" if family == "qwen3.5" else "replayed_steps"
     assert after["shared"]["mixed"][counter] >= before["shared"]["mixed"][counter] + 3
     assert after["mixed"]["eager_steps"] == before["mixed"]["eager_steps"]
+
+
+@pytest.mark.parametrize("family", ["qwen3.5"])
+def test_a_later_question_resumes_from_the_state_at_the_image(starting, family):
+    started, model = starting[family]
+    server, judge = started.result(), GpuJudge(model, "bfloat16")
+    replies = [check(server, judge, prompt) for prompt in about_a_page(seed=12, count=2)]
+    assert [reply["meta_info"]["cached_tokens"] for reply in replies] == [0, 1024]

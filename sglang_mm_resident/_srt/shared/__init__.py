@@ -18,9 +18,9 @@ _CONFLICTING_FLAGS = ("disable_radix_cache", "enable_deterministic_inference", "
 def seams() -> list[Seam]:
     if not (SHARED.on and compat.IS_1):
         return []
-    from sglang_mm_resident._srt.shared import attention, prefill
+    from sglang_mm_resident._srt.shared import attention, media_end, prefill
 
-    return [*prefill.seams(), *attention.seams()]
+    return [*prefill.seams(), *media_end.seams(), *attention.seams()]
 
 
 def prepare(runner: Any) -> None:
