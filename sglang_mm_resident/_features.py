@@ -8,6 +8,13 @@ from sglang_mm_resident._switches import Switch
 # The rules put these words in the reasons that a sound launch may give.
 NEEDS_SGLANG_1 = "needs SGLang 1.0.1"
 OWN_KERNEL = "has its own fused kernel"
+NO_MROPE = "does not use MRoPE"
+OWN_ROTATION = "uses SGLang's MRoPE module"
+# Either feature's reason may show that the model is of no family that we serve on this SGLang.
+OTHER_FAMILY = {
+    "media": ("takes no media", "is not a family that we know", NEEDS_SGLANG_1),
+    "mixed": ("is not one of our model families",),
+}
 
 
 def opt_in(switch: Switch) -> str:
@@ -21,20 +28,31 @@ class Feature(NamedTuple):
     # Whether it should also serve with its switch unset, unless its reason holds an excuse.
     by_default: bool = False
     excuses: tuple[str, ...] = ()
+    # Whether that holds only for a model of our families.
+    by_family: bool = False
+    # Why it may rightly leave one request or step to stock. Any other cause lies in the launch.
+    passing_causes: tuple[str, ...] = ()
 
 
 FEATURES = (
-    Feature("positions", by_default=True),
-    Feature("media", _switches.MEDIA, True),
+    # A prompt may bring the positions of its own decode steps.
+    Feature("positions", None, True, (NO_MROPE,), passing_causes=("decode",)),
+    Feature(
+        "media",
+        _switches.MEDIA,
+        True,
+        by_family=True,
+        passing_causes=("audio", "preprocessed", "trusted_hashes"),
+    ),
     Feature("media.ahead"),
-    Feature("tower", _switches.TOWER, True),
+    Feature("tower", _switches.TOWER, True, by_family=True),
     Feature("tower.graphs"),
-    Feature("rotary", _switches.ROTARY, True, (OWN_KERNEL,)),
+    Feature("rotary", _switches.ROTARY, True, (OWN_KERNEL, NO_MROPE, OWN_ROTATION)),
     Feature("rotary.fused_norm", _switches.FUSE_NORM),
     Feature("rotary.fused_kv", _switches.FUSE_KV),
-    Feature("mixed", _switches.MIXED, True, (NEEDS_SGLANG_1, opt_in(_switches.MIXED))),
+    Feature("mixed", _switches.MIXED, True, (NEEDS_SGLANG_1, opt_in(_switches.MIXED)), True),
     Feature("shared", _switches.SHARED, True, (NEEDS_SGLANG_1,)),
-    Feature("shared.decode", _switches.SHARED),
+    Feature("shared.decode", _switches.SHARED, passing_causes=("rows",)),
     Feature("moe", _switches.MOE),
 )
 

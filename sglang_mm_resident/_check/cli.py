@@ -13,8 +13,8 @@ from sglang_mm_resident._switches import PLUGIN
 
 _DESCRIPTION = """With the launcher's flags and environment, on the machine that will serve: print
 which features would be on, and why not. It loads no weights. With --url: print the same of a
-running server, and exit with 1 if our plugin is absent, a feature that should serve is off, or
-work was left to stock code since the server started."""
+running server, and exit with 1 if our plugin is absent, or if a feature that should serve is off
+or leaves work to stock code for a cause that lies in the launch."""
 _AT_START_UP = "A launch also checks each kernel on the device, and our pixels against the model's."
 
 
@@ -48,12 +48,12 @@ def _url(text: str) -> str:
 def _check_server(url: str) -> int:
     report = rollout.fetch(url)
     print(f"sglang-mm-resident {report.get('version')} at {url}\n")
-    print(table.render(rollout.verdicts(report)), end="\n\n", flush=True)
+    print(table.render(rollout.verdicts(report)), "", *rollout.notes(report), sep="\n", flush=True)
     faults = list(rollout.faults(report))
     for fault in faults:
         print(f"FAILED: {fault}", file=sys.stderr)
     if not faults:
-        print("Passed: what should serve is on, and no work was left to stock code.")
+        print("Passed: every feature that should serve does.")
     return 1 if faults else 0
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from sglang_mm_resident._control import Control
-from sglang_mm_resident._features import FEATURES, Feature, Verdict
+from sglang_mm_resident._features import FEATURES, NO_MROPE, OTHER_FAMILY, Feature, Verdict
 
 Report = dict[str, Any]
 
@@ -28,7 +28,11 @@ def verdicts(report: Report) -> dict[str, Verdict]:
 
 def _verdict(report: Report, feature: Feature) -> Verdict:
     if feature.name == "positions":
-        return Verdict("on") if report.get("active") else Verdict("off", _SEE_LOG)
+        if report.get("active"):
+            return Verdict("on")
+        # Positions report no reason, but the rotation's first is the same as theirs.
+        no_mrope = NO_MROPE in report.get("rotary", {}).get("reason", "")
+        return Verdict("off", f"it {NO_MROPE}" if no_mrope else _SEE_LOG)
     whole, _, part = feature.name.partition(".")
     section = report.get(whole, {})
     unreported = "the server does not report it"
@@ -54,17 +58,33 @@ def faults(report: Report) -> Iterator[str]:
     found = verdicts(report)
     for feature in FEATURES:
         state, why = found[feature.name]
-        if state == "off" and _should_serve(feature, _asked(report, feature), why):
+        if not _should_serve(report, feature):
+            continue
+        if state == "off":
             yield f"{feature.name} should serve, and is off: {why}.{_remedy(feature)}"
+        elif causes := _left_to_stock(report, feature, skip=feature.passing_causes):
+            yield f"{feature.name} is on, yet leaves work to stock code: {causes}; {_SEE_LOG}."
     if all(found[feature.name].state == "off" for feature in FEATURES if feature.switch):
         yield "every feature that has a switch is off."
-    for counter, count in _left_to_stock(report):
-        yield f"work was left to stock code: {counter} is {count}."
 
 
-def _should_serve(feature: Feature, asked: bool | None, reason: str) -> bool:
-    if asked is not None:
+def notes(report: Report) -> Iterator[str]:
+    """Counts never fall, so work that was rightly left to stock must not fail the server."""
+    for feature in FEATURES:
+        if _verdict(report, feature).state == "on" and (causes := _left_to_stock(report, feature)):
+            yield f"Left to stock code by {feature.name} since the launch: {causes}."
+
+
+def _should_serve(report: Report, feature: Feature) -> bool:
+    if (asked := _asked(report, feature)) is not None:
         return asked
+    if feature.by_family and any(
+        words in report.get(name, {}).get("reason", "")
+        for name, signs in OTHER_FAMILY.items()
+        for words in signs
+    ):
+        return False
+    reason = _verdict(report, feature).why
     return feature.by_default and not any(excuse in reason for excuse in feature.excuses)
 
 
@@ -76,10 +96,12 @@ def _remedy(feature: Feature) -> str:
     return f" If that is meant, {change} for the server."
 
 
-def _left_to_stock(section: Report, path: str = "") -> Iterator[tuple[str, int]]:
+def _left_to_stock(report: Report, feature: Feature, skip: tuple[str, ...] = ()) -> str:
     """The other counters of stock's work are sums of these."""
-    for name, value in section.items():
-        if name in ("stock_reasons", "stock_steps_by_mode"):
-            yield from ((f"{path}{name}.{label}", n) for label, n in value.items() if n)
-        elif isinstance(value, dict):
-            yield from _left_to_stock(value, f"{path}{name}.")
+    path = "stock_steps_by_mode" if feature.name == "positions" else f"{feature.name}.stock_reasons"
+    counts = report
+    for name in path.split("."):
+        counts = counts.get(name) or {}
+        if not isinstance(counts, dict):  # a fusion is a bool, and has no counts
+            return ""
+    return ", ".join(f"{path}.{cause} is {n}" for cause, n in counts.items() if cause not in skip)

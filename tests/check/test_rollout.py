@@ -3,11 +3,13 @@
 import json
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from types import SimpleNamespace
 
 import pytest
 
 from sglang_mm_resident._check import cli
 from sglang_mm_resident._srt import status
+from sglang_mm_resident._srt.media import rules as media_rules
 from tests.check import command
 
 KEY = "a key"
@@ -27,6 +29,21 @@ def off(name, reason):
 
 def switch(name, value):
     return {f"switches.SGLANG_MM_RESIDENT_{name.upper()}": value}
+
+
+NO_TOWER = "the model has no vision tower that we know on this SGLang"
+OTHER_MODEL = {
+    **off("media", "ernie4_5_moe_vl is not a family that we know"),
+    **off("tower", NO_TOWER),
+    **off("mixed", "ernie4_5_moe_vl is not one of our model families"),
+    "media.stock_reasons.model": 7,
+}
+TEXT_MODEL = {
+    **OTHER_MODEL,
+    **off("media", "the model takes no media"),
+    **off("rotary", "the model does not use MRoPE"),
+    "active": False,
+}
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -71,11 +88,32 @@ def check(server, capsys):
         off("shared.decode", "on a GPU it takes SGLANG_MM_RESIDENT_SHARED=1"),
         off("rotary", "Qwen3_5AttentionDecoderLayer has its own fused kernel on cuda"),
         {"requests.refused.empty": 3},
+        TEXT_MODEL,
+        TEXT_MODEL | off("media", "SGLANG_MM_RESIDENT_MEDIA is off") | switch("media", False),
+        OTHER_MODEL,
+        OTHER_MODEL | off("rotary", "no attention layer of Ernie uses SGLang's MRoPE module"),
+        off("media", "glm4v needs SGLang 1.0.1") | off("tower", NO_TOWER),
+        off("moe", "it needs SGLANG_MM_RESIDENT_MOE=1") | {"moe.stock_reasons.not_asked_for": 9},
     ],
 )
 def test_what_is_off_by_choice_or_by_the_model_passes(check, changes):
     code, out, err = check(changes)
     assert (code, err) == (0, "") and "Passed" in out
+
+
+@pytest.mark.parametrize(
+    "counter",
+    [
+        "media.stock_reasons.preprocessed",
+        "media.stock_reasons.audio",
+        "media.stock_reasons.trusted_hashes",
+        "shared.decode.stock_reasons.rows",
+        "stock_steps_by_mode.decode",
+    ],
+)
+def test_work_that_was_rightly_left_to_stock_is_named_and_passes(check, counter):
+    code, out, err = check({counter: 1} | switch("media", True) | switch("shared", True))
+    assert (code, err) == (0, "") and f"{counter} is 1" in out
 
 
 @pytest.mark.parametrize(
@@ -90,14 +128,37 @@ def test_what_is_off_by_choice_or_by_the_model_passes(check, changes):
         (off("shared.decode", "triton") | switch("shared", True), "shared.decode should serve"),
         ({"rotary.fused_kv": False} | switch("fuse_kv", True), "rotary.fused_kv should serve"),
         ({"stock_steps_by_mode.extend": 2}, "stock_steps_by_mode.extend is 2"),
-        ({"media.stock_reasons.audio": 1}, "media.stock_reasons.audio is 1"),
-        ({"shared.decode.stock_reasons.rows": 5}, "shared.decode.stock_reasons.rows is 5"),
+        (
+            {"media.stock_reasons.audio": 1, "media.stock_reasons.processor": 3},
+            "stock code: media.stock_reasons.processor is 3;",
+        ),
+        ({"rotary.stock_reasons.strides": 4}, "rotary.stock_reasons.strides is 4"),
+        ({"tower.stock_reasons.unprepared": 1}, "tower.stock_reasons.unprepared is 1"),
+        ({"moe.stock_reasons.swizzle": 1} | switch("moe", True), "moe.stock_reasons.swizzle is 1"),
+        (
+            {"shared.decode.stock_reasons.call": 5} | switch("shared", True),
+            "shared.decode.stock_reasons.call is 5",
+        ),
+        (off("tower", NO_TOWER), "tower should serve"),
+        (TEXT_MODEL | switch("media", True), "media should serve"),
+        (TEXT_MODEL | off("shared", "--disable-radix-cache is set"), "shared should serve"),
+        (OTHER_MODEL | off("rotary", "--enable-torch-compile"), "rotary should serve"),
     ],
 )
 def test_each_fault_fails_alone_and_is_named(check, changes, fault):
     code, out, err = check(changes)
     assert code == 1 and "Passed" not in out
     assert fault in err and err.count("FAILED") == 1
+
+
+@pytest.mark.parametrize(
+    ("model_type", "sees"), [("qwen2", False), ("gemma3", True), ("glm4v", True)]
+)
+def test_the_rules_own_words_excuse_a_model_of_another_family(check, monkeypatch, model_type, sees):
+    monkeypatch.setattr(media_rules.compat, "IS_1", False)
+    model = SimpleNamespace(is_multimodal=sees, hf_config=SimpleNamespace(model_type=model_type))
+    code, _, err = check(off("media", media_rules.why_not_model(model)) | off("tower", NO_TOWER))
+    assert (code, err) == (0, "")
 
 
 def test_a_server_with_every_switch_off_fails(server):

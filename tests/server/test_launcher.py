@@ -10,6 +10,7 @@ import requests
 
 from bench.harness.server import ServerError
 from sglang_mm_resident import __version__
+from tests.check import command
 from tests.server import client, plugins, saboteur
 from tests.server.launching import TORCH
 
@@ -85,3 +86,4 @@ def test_model_without_mrope_runs_on_stock_code(servers, judges):
     assert counters["decode_steps"] == counters["deltas_uploaded"] == 0
     (line,) = [line for line in server.log().splitlines() if "mm_resident:" in line]
     assert "does not use MRoPE" in line
+    assert command.table("--url", server.url)["positions"] == ("off", "it does not use MRoPE")
