@@ -12,7 +12,7 @@ _NAME = "sglang-mm-resident"
 _PACKAGE = "sglang_mm_resident._bench"
 _TOOLS = {
     "demo": ("demo", "serve a model, and compare its replies with Transformers'"),
-    "accuracy": ("accuracy", "score a running server on MMMU, ChartQA or GSM8K"),
+    "accuracy": ("accuracy", "compare servers' replies to your own requests, or to a benchmark"),
     "serving": ("serving", "compare throughput and latency with stock SGLang's"),
     "kernels": ("kernels", "compare our Triton kernels with their peers"),
     "checkpoint": ("harness.checkpoint", "write a tiny or a weightless model, offline"),

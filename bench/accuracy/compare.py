@@ -16,6 +16,11 @@ ALPHA = 0.05
 _MOST_UNPARSED = 0.9
 _CONTEXT = 12  # characters shown before two replies part
 _Z_95 = 1.959964
+_MEANT = (
+    "note: we read clips, and images with transparency, 16 bits or a colour profile, otherwise "
+    "than stock does. If the table's requests hold such files, replay them on ours with "
+    "SGLANG_MM_RESIDENT_MEDIA=0 to judge the rest."
+)
 
 
 class Comparison:
@@ -59,6 +64,8 @@ class Comparison:
 
         if blind := sum(not (each.same or each.token) for each in self.partings.values()):
             yield f"{blind} replies part where neither run has log-probs"
+        if self.floor and _one_stock_server(self._a, self._b):
+            yield "B is a third run of stock; stop that server before starting ours on its port"
 
     def report(self) -> str:
         """Markdown, with the verdict last."""
@@ -101,6 +108,9 @@ class Comparison:
                     f"({same / len(found):.1%}); largest margin or drift {far:.3f}"
                 )
         yield f"limit for rounding: {self.limit:.3f}"
+        beyond = any(each.distance > self.limit for each in self.partings.values())
+        if beyond and _reads_media(self._a) != _reads_media(self._b):
+            yield _MEANT
 
     def _answers(self) -> Iterator[str]:
         total = len(self.pairs)
@@ -148,6 +158,16 @@ def _floor(a: Run, again: Run) -> list[partings.Parting]:
     if changes := a.header.differences(again.header):
         raise BenchError(f"{again.path} is no second run of A's server: {'; '.join(changes)}")
     return [partings.between(a.records[i], again.records[i]) for i in _paired(a, again)]
+
+
+def _reads_media(run: Run) -> bool:
+    return bool(run.header and run.header.server and "media" in (run.header.server.features or ()))
+
+
+def _one_stock_server(a: Run, b: Run) -> bool:
+    if not (a.header and b.header and a.header.server) or b.header.mm_resident:
+        return False
+    return a.header.server.sglang_version is not None and a.header.server == b.header.server
 
 
 def _table(rows: Sequence[Sequence[object]], columns: list[str]) -> list[str]:

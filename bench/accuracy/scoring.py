@@ -56,7 +56,8 @@ class Score:
             for cause, _ in Counter(record.error for record in self.failed).most_common(_LISTED):
                 lines.append(f"  {_some([r.id for r in self.failed if r.error == cause])}: {cause}")
         if cut_off := [r.id for r in self.answered if r.finish_reason == "length"]:
-            lines.append(f"cut off by --max-tokens: {_some(cut_off)}")
+            limit = "--max-tokens" if self.task else "their max_tokens, or else --max-tokens"
+            lines.append(f"cut off by {limit}: {_some(cut_off)}")
         if self.task:
             unparsed = [id_ for id_, result in self.marks.items() if result.answer is None]
             lines.append(f"unparsed, scored as wrong: {_some(unparsed)}")

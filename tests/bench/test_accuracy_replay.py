@@ -99,6 +99,26 @@ def test_a_server_against_itself_sets_the_floor(replay):
     assert "no second run of A's server" in accuracy("compare", a, far, "--floor", other).err
 
 
+def test_a_stock_server_that_kept_the_port_is_not_taken_for_ours(replay):
+    replay.chat.server_info = {"version": "1.0.1"}
+    a, again, third = (replay(name, greedy([SURE])) for name in ("a", "again", "third"))
+    result = accuracy("compare", a, third, "--check", "--floor", again)
+    assert result.code == 1 and "B is a third run of stock" in result.last
+    replay.chat.server_info |= {"mm_resident": {"version": "0.3.0"}}
+    ours = replay("ours", greedy([SURE]))
+    assert accuracy("compare", a, ours, "--check", "--floor", again).code == 0
+
+
+@pytest.mark.parametrize("media", [True, False])
+def test_a_failure_says_when_our_reading_of_files_may_be_the_cause(replay, media):
+    stock = replay("stock", greedy([SURE]))
+    replay.chat.server_info = {"mm_resident": {"media": {"enabled": media}}}
+    same, other = replay("same", greedy([SURE])), replay("other", greedy([{"z": 0}]))
+    assert "MEDIA=0" not in accuracy("compare", stock, same).out
+    result = accuracy("compare", stock, other, "--check")
+    assert (result.code, "SGLANG_MM_RESIDENT_MEDIA=0" in result.out) == (1, media)
+
+
 def test_one_runs_log_probs_suffice_and_none_do_not(replay):
     a, blind = (replay(f"a{traced}", greedy([TIED], traced)) for traced in (True, False))
     b = replay("b", greedy([TIED_OTHERWISE], logprobs=False))

@@ -1,5 +1,6 @@
 """Installed away from the checkout, the package serves and its tools run."""
 
+import json
 import os
 import shutil
 import subprocess
@@ -11,6 +12,7 @@ from pathlib import Path
 import pytest
 
 from bench.harness.judge import Judge
+from bench.harness.prompts import Image, Prompt, Video
 from sglang_mm_resident import __version__
 from tests.server import client
 from tests.server.launching import TORCH, TRITON
@@ -42,14 +44,14 @@ def install(package, python):
     assert Path(subprocess.check_output(locate, text=True)).is_relative_to(python.parents[1])
 
 
-def tool(python, *words, module=False):
+def tool(python, *words, module=False, code=0):
     command = (
         [python, "-m", "sglang_mm_resident"] if module else [python.parent / "sglang-mm-resident"]
     )
     done = subprocess.run(
         [*command, *words], env=os.environ | TORCH, capture_output=True, text=True
     )
-    assert done.returncode == 0, done.stdout + done.stderr
+    assert done.returncode == code, done.stdout + done.stderr
     return done.stdout
 
 
@@ -61,6 +63,23 @@ def check_tools(python, module=False):
     answers = RESULTS / "accuracy_results_v1.jsonl"
     assert "correct: 2/3" in tool(python, "accuracy", "mmmu", "--responses", answers, module=module)
     assert subprocess.run([python, "-c", "import bench"], capture_output=True).returncode
+
+
+def check_replay(python, server):
+    """The README's commands. test_serving.py runs them on stock, and on wrong positions."""
+    prompts = Prompt("Look:", Image(56, 84, 23), "?"), Prompt(Video(56, 56, 2), "And this?")
+    bodies = [{"messages": prompt.messages(), "max_tokens": 3} for prompt in prompts]
+    Path("requests.jsonl").write_text("\n".join(map(json.dumps, bodies)))
+    for run in ("a", "again", "b"):
+        replay = f"accuracy replay requests.jsonl --port {server.port} --output {run}.jsonl"
+        assert "replies: 2" in tool(python, *replay.split())
+    compare = ("accuracy", "compare", "a.jsonl", "b.jsonl", "--floor", "again.jsonl", "--check")
+    assert "identical replies of A and B: 2/2" in tool(python, *compare)
+
+    header, first, second = map(json.loads, Path("b.jsonl").read_text().splitlines())
+    first["logprobs"][-1][str(first["tokens"][-1])] -= 1
+    Path("b.jsonl").write_text("\n".join(map(json.dumps, (header, first, second))))
+    assert "1 of B's replies differ by more than rounding" in tool(python, *compare, code=1)
 
 
 def test_an_editable_install_has_the_tools(python, pytestconfig):
@@ -81,7 +100,9 @@ def test_a_wheel_serves_in_bf16(python, servers, checkpoints, tmp_path, pytestco
 
 def test_a_git_url_serves_qwen2_vl_and_runs_the_demo(python, servers, judges, pytestconfig):
     install(f"git+{pytestconfig.rootpath.as_uri()}", python)
-    client.check_together(servers(family="qwen2-vl", python=python), judges("qwen2-vl"))
+    server = servers(family="qwen2-vl", python=python)
+    client.check_together(server, judges("qwen2-vl"))
+    check_replay(python, server)
     servers.stop()
     check_tools(python, module=True)
     output = tool(python, "demo")
