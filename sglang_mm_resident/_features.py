@@ -9,6 +9,7 @@ from sglang_mm_resident._switches import Switch
 NEEDS_SGLANG_1 = "needs SGLang 1.0.1"
 OWN_KERNEL = "has its own fused kernel"
 NO_MROPE = "does not use MRoPE"
+IGNORES_DELTA = "ignores the delta on purpose"
 OWN_ROTATION = "uses SGLang's MRoPE module"
 # Either feature's reason may show that the model is of no family that we serve on this SGLang.
 OTHER_FAMILY = {
@@ -36,7 +37,7 @@ class Feature(NamedTuple):
 
 FEATURES = (
     # A prompt may bring the positions of its own decode steps.
-    Feature("positions", None, True, (NO_MROPE,), passing_causes=("decode",)),
+    Feature("positions", None, True, (NO_MROPE, IGNORES_DELTA), passing_causes=("decode",)),
     Feature(
         "media",
         _switches.MEDIA,

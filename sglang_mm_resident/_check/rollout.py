@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from sglang_mm_resident._control import Control
-from sglang_mm_resident._features import FEATURES, NO_MROPE, OTHER_FAMILY, Feature, Verdict
+from sglang_mm_resident._features import FEATURES, OTHER_FAMILY, Feature, Verdict
 
 Report = dict[str, Any]
 
@@ -30,9 +30,7 @@ def _verdict(report: Report, feature: Feature) -> Verdict:
     if feature.name == "positions":
         if report.get("active"):
             return Verdict("on")
-        # Positions report no reason, but the rotation's first is the same as theirs.
-        no_mrope = NO_MROPE in report.get("rotary", {}).get("reason", "")
-        return Verdict("off", f"it {NO_MROPE}" if no_mrope else _SEE_LOG)
+        return Verdict("off", report.get("positions", {}).get("reason", _SEE_LOG))
     whole, _, part = feature.name.partition(".")
     section = report.get(whole, {})
     unreported = "the server does not report it"

@@ -43,6 +43,7 @@ TEXT_MODEL = {
     **off("media", "the model takes no media"),
     **off("rotary", "the model does not use MRoPE"),
     "active": False,
+    "positions.reason": "it does not use MRoPE",
 }
 
 
@@ -88,6 +89,7 @@ def check(server, capsys):
         off("shared.decode", "on a GPU it takes SGLANG_MM_RESIDENT_SHARED=1"),
         off("rotary", "Qwen3_5AttentionDecoderLayer has its own fused kernel on cuda"),
         {"requests.refused.empty": 3},
+        {"active": False, "positions.reason": "--rl-on-policy-target ignores the delta on purpose"},
         TEXT_MODEL,
         TEXT_MODEL | off("media", "SGLANG_MM_RESIDENT_MEDIA is off") | switch("media", False),
         OTHER_MODEL,

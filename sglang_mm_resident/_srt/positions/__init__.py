@@ -5,6 +5,7 @@ from typing import Any
 
 from sglang.srt.runtime_context import get_exec
 
+from sglang_mm_resident._features import IGNORES_DELTA, NO_MROPE
 from sglang_mm_resident._srt import status
 from sglang_mm_resident._srt.positions import admission, check, dspark, forward_batch, table_end
 from sglang_mm_resident._srt.seams import Seam
@@ -24,6 +25,8 @@ def prepare(runner: Any) -> None:
     if reason := why_not(runner.model_config):
         role = "draft model" if runner.is_draft_worker else "model"
         logger.info("mm_resident: this %s runs on stock positions: %s", role, reason)
+        if not runner.is_draft_worker:
+            status.facts["positions.reason"] = reason
     elif admission.pool_of(table) is None:
         pool = admission.RequestPool(table)
         check.check(len(pool.deltas), pool.deltas.device)
@@ -36,7 +39,7 @@ def prepare(runner: Any) -> None:
 
 def why_not(model_config: Any) -> str | None:
     if not model_config.model_is_mrope:
-        return "it does not use MRoPE"
+        return f"it {NO_MROPE}"
     if get_exec().deterministic.rl_on_policy_target is not None:
-        return "--rl-on-policy-target ignores the delta on purpose"
+        return f"--rl-on-policy-target {IGNORES_DELTA}"
     return None
