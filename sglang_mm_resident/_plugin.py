@@ -36,10 +36,9 @@ def register() -> None:
         launch.register()
         # The launcher and the detokenizer run no model, and need not import one.
         if "sglang.srt.managers.scheduler" in sys.modules:
-            from sglang_mm_resident._srt import worker
+            from sglang_mm_resident._srt import seams, worker
 
-            for seam in worker.seams():
-                seam.register()
+            seams.register(worker.seams())
     except Exception as error:  # SGLang would log it and carry on, so raise what it does not catch.
         cause = error if isinstance(error, LaunchError) else not_installed(repr(error))
         raise SystemExit(str(cause)) from error

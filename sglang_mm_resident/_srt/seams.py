@@ -4,9 +4,10 @@ import contextlib
 import functools
 import inspect
 import pkgutil
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
@@ -26,10 +27,6 @@ class Seam:
     target: str
     hook: Callable[..., Any]
     uses: tuple[str, ...] = ()
-
-    def register(self) -> None:
-        kind = HookType.REPLACE if isinstance(self.hook, type) else HookType.AROUND
-        HookRegistry.register(self.target, self.hook, kind)
 
     def fault(self) -> str | None:
         """Why this seam is not in force in this process, or None if it is."""
@@ -77,15 +74,34 @@ def _wraps(function: Any, hook: Callable[..., Any]) -> bool:
     """Walk the registry's wrappers, since another plugin may have wrapped or replaced ours."""
     while inspect.isfunction(function) or inspect.ismethod(function):
         called = inspect.getclosurevars(function).nonlocals
-        if called.get("hook") is hook:
+        if hook in getattr(called.get("hook"), "hooks", [called.get("hook")]):
             return True
         function = called.get("original_fn")
     return False
 
 
-def install(seams: Iterable[Seam]) -> None:
+class _Chain(NamedTuple):
+    """Our hooks on one target, as one: the registry would warn every user of a second."""
+
+    hooks: list[Callable[..., Any]]
+
+    def __call__(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        for hook in self.hooks:
+            original = functools.partial(hook, original)
+        return original(*args, **kwargs)
+
+
+def register(seams: Iterable[Seam]) -> None:
+    by_target = defaultdict(list)
     for seam in seams:
-        seam.register()
+        by_target[seam.target].append(seam.hook)
+    for target, hooks in by_target.items():
+        kind = HookType.REPLACE if isinstance(hooks[0], type) else HookType.AROUND
+        HookRegistry.register(target, _Chain(hooks) if hooks[1:] else hooks[0], kind)
+
+
+def install(seams: Iterable[Seam]) -> None:
+    register(seams)
     HookRegistry.apply_hooks()
 
 

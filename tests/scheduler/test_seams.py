@@ -3,6 +3,7 @@
 import pytest
 from sglang.srt.managers import mm_utils
 from sglang.srt.model_executor import forward_batch_info, model_runner
+from sglang.srt.plugins.hook_registry import HookRegistry
 
 from sglang_mm_resident._errors import LaunchError
 from sglang_mm_resident._srt import flags, positions, seams, worker
@@ -15,6 +16,12 @@ RETRACTION = "extend_mrope_positions_for_retracted_request"
 def test_every_seam_took_hold(started):
     assert seams.faults([*launch.seams(), *worker.seams()]) == []
     assert type(started.runner) is worker.ResidentModelRunner
+
+
+def test_the_registry_sees_one_hook_a_target_and_so_warns_of_none(started):
+    targets = [seam.target for seam in worker.seams()]
+    assert len(set(targets)) < len(targets)
+    assert {len(HookRegistry._hooks[target]) for target in targets} == {1}
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,7 @@ from sglang.srt.plugins.hook_registry import HookRegistry
 from sglang_mm_resident._errors import LaunchError, not_installed
 from sglang_mm_resident._srt import media
 from sglang_mm_resident._srt.seams import Seam, require
+from sglang_mm_resident._srt.seams import register as register_seams
 
 _ENGINE = "sglang.srt.entrypoints.engine"
 
@@ -61,8 +62,7 @@ def _register_front() -> list[Seam]:
         uses=("run_scheduler_process_func",),
     )
     front = [launch, *server_info.seams(), *tokenizer.seams()]
-    for seam in front:
-        seam.register()
+    register_seams(front)
     return front
 
 
@@ -89,8 +89,7 @@ def seams() -> list[Seam]:
 
 
 def register() -> None:
-    for seam in seams():
-        seam.register()
+    register_seams(seams())
     # `sglang.Engine` resolves its arguments only when it is already launching its workers.
     if _ENGINE in sys.modules:
         _register_front()
