@@ -21,13 +21,13 @@ Image.init()
 # With each, the bytes that a pixel takes at the peak of decoding.
 _FORMATS = {
     "JPEG": 14,
-    "PNG": 9,
+    "PNG": 10,
     "WEBP": 22,
     "AVIF": 20,
     "HEIF": 20,
-    "GIF": 9,
+    "GIF": 10,
     "TIFF": 18,
-    "BMP": 9,
+    "BMP": 10,
     "JPEG2000": 36,
     "PPM": 16,
 }
