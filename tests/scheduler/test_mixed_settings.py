@@ -52,21 +52,6 @@ def test_the_switch_needs_no_flag(resolve, shape):
 
 
 @pytest.mark.parametrize(
-    ("name", "machine", "least"),
-    [
-        ("qwen2.5-vl-7b", {}, 256),
-        ("qwen3-vl-8b", {"kv_cache_dtype": "fp8_e4m3"}, 640),
-        ("qwen3-vl-30b-a3b-fp8", {}, 768),
-    ],
-)
-def test_only_a_large_dense_model_in_one_graph_takes_small_steps(
-    resolve, shape, name, machine, least
-):
-    args, _ = resolve("--model-path", shape(name), **machine)
-    assert settings.step_limits(args)[2] == least
-
-
-@pytest.mark.parametrize(
     ("name", "step"),
     [("qwen2.5-vl-32b", 1536), ("qwen3-vl-30b-a3b-fp8", 1920), ("glm-ocr", 4096)],
 )

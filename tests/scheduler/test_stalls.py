@@ -56,7 +56,7 @@ def test_only_the_newest_sglang_keeps_its_small_copy(started):
 def test_attention_is_not_split_over_many_slots(
     tokens, slots, full, paced, given, captured, monkeypatch
 ):
-    monkeypatch.setitem(STATE._parts, Pace, Pace(256, 256, 256) if paced else None)
+    monkeypatch.setitem(STATE._parts, Pace, Pace(256, 256) if paced else None)
     backend, seen = SimpleNamespace(num_splits=given), []
     runner = SimpleNamespace(attn_backend=backend)
     graphs = SimpleNamespace(model_runner=runner, _is_full_backend=full, _capture_req_slots=slots)

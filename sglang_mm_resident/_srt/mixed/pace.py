@@ -10,7 +10,6 @@ from sglang_mm_resident._vision.runner import Piece
 class Pace:
     step_tokens: int  # the most
     tower_work: int  # for a step with no prompt in it
-    least_tokens: int
     backlog: int = 0  # the prompt tokens that wait
     # The image that the tower is working through, between decode steps. Prompts wait for it.
     spreading: Piece | None = None
@@ -23,4 +22,4 @@ class Pace:
         it, the smaller the pieces that keep up with it.
         """
         wanted = self.backlog // streams // sizes.SPACING * sizes.SPACING
-        return min(max(wanted, self.least_tokens), self.step_tokens)
+        return min(max(wanted, sizes.smallest_step(self.step_tokens)), self.step_tokens)

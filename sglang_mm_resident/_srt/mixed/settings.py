@@ -23,13 +23,11 @@ def register() -> None:
         register_resolution_hook("handle_model_capability_adjustments")(_resolve)
 
 
-def step_limits(server_args: Any) -> tuple[int, int, int]:
-    """The most tokens in a step, as in the largest graph; the most tower work; the least tokens."""
-    config, model = overrides.resolving_view(server_args), overrides.model_config_of(server_args)
-    chunk, graphs = config.chunked_prefill_size, config.cuda_graph_config.prefill
-    most = min(max(graphs.bs), chunk)
-    least = sizes.smallest_step(model.hf_text_config, most, graphs.backend == Backend.FULL)
-    return most, sizes.tower_work(chunk), least
+def step_limits(server_args: Any) -> tuple[int, int]:
+    """The most tokens in a step, which are those of the largest graph, and the most tower work."""
+    config = overrides.resolving_view(server_args)
+    chunk = config.chunked_prefill_size
+    return min(max(config.cuda_graph_config.prefill.bs), chunk), sizes.tower_work(chunk)
 
 
 def _resolve(server_args: Any, previous: Callable[[Any], None]) -> None:

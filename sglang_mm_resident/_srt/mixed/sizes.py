@@ -12,9 +12,6 @@ _WEIGHTS, _SHARE_OF_CHUNK = 7e9, 3 / 16
 _EXPERT_COST = 2.5
 # Of the largest step. A smaller one would take the host longer than the device.
 _SMALLEST_SHARE = 5 / 12
-# Not so if it is one graph, over this many weights: reading them takes longer than the host does,
-# and hides the arithmetic of about this many tokens.
-_SLOWER_THAN_HOST, _FREE_TOKENS = 6e9, 256
 
 
 def largest_step(text_config: Any, chunk: int, ranks: int) -> int:
@@ -24,11 +21,8 @@ def largest_step(text_config: Any, chunk: int, ranks: int) -> int:
     return int(min(max(tokens, least), max(chunk / 2, least))) // SPACING * SPACING
 
 
-def smallest_step(text_config: Any, largest: int, one_launch: bool) -> int:
-    dense = "moe" not in text_config.model_type
-    if one_launch and dense and _weights_a_token(text_config) >= _SLOWER_THAN_HOST:
-        return _FREE_TOKENS
-    return max(round(largest * _SMALLEST_SHARE / SPACING) * SPACING, _FREE_TOKENS)
+def smallest_step(largest: int) -> int:
+    return max(round(largest * _SMALLEST_SHARE / SPACING), 4) * SPACING
 
 
 def tower_work(chunk: int) -> int:

@@ -33,8 +33,8 @@ def seams() -> list[Seam]:
     ]
 
 
-def start(step_tokens: int, tower_work: int, least_tokens: int) -> None:
-    STATE.put(Pace(step_tokens, tower_work, least_tokens))
+def start(step_tokens: int, tower_work: int) -> None:
+    STATE.put(Pace(step_tokens, tower_work))
     status.facts["mixed.step_tokens"] = str(step_tokens)  # a number would be summed over ranks
     for counter in (_REPLAYED, _EAGER, _UNMIXED, _TOWER):
         counter.add(0)
