@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import os
 from collections import deque
 from collections.abc import AsyncIterator
 
@@ -15,6 +16,8 @@ LARGE_BYTES = 2 << 30
 LARGEST_JOB = 8 << 30
 # However small, a clip may take seconds. Charging it this much leaves threads for images.
 _LEAST_CLIP = LARGE_BYTES // 16
+# More at once would all end late, while the device waited for the first.
+_LEAST_IMAGE = ORDINARY_BYTES // max(len(os.sched_getaffinity(0)) // 2, 4)
 
 
 class Budget:
@@ -24,7 +27,7 @@ class Budget:
     @contextlib.asynccontextmanager
     async def holding(self, size: int, clip: bool) -> AsyncIterator[None]:
         lane = self._large if clip or size > LARGE_JOB else self._ordinary
-        size = min(max(size, clip * _LEAST_CLIP), lane.size)
+        size = min(max(size, _LEAST_CLIP if clip else _LEAST_IMAGE), lane.size)
         await lane.take(size)
         try:
             yield
