@@ -138,7 +138,8 @@ def test_the_prefix_cache_gets_a_prompt_once_a_chunk_and_at_its_end(rig, monkeyp
     while not req.output_ids:
         rig.step()
         cached.add(req.kv.cache_protected_len)
-    assert cached == ({0, 66, 100} if IS_1 else {0, 22, 44, 66, 88, 100})
+    # A piece is cached as the next step begins, so the last step hides the one before it.
+    assert cached == ({0, 66, 100} if IS_1 else {0, 22, 44, 66, 100})
 
 
 @pytest.mark.parametrize(("seconds", "reports"), [(0, 5), (3600, 2)])
@@ -151,3 +152,16 @@ def test_pieces_report_the_load_by_the_clock(rig, monkeypatch, seconds, reports)
     admit(rig, 100)
     assert len(pieces(rig)) == 5
     assert writer.write.call_count == (reports if IS_1 else 5)
+
+
+def test_going_idle_after_a_mixed_step_reports_the_load_at_once(rig, monkeypatch):
+    rig.decoding((5,), (6,))
+    admit(rig, 10)
+    assert rig.step().decoding_reqs
+    writer = mock.Mock(publish_counter=0, publish_interval=100)
+    monkeypatch.setattr(rig.scheduler, "load_snapshot_writer", writer)
+    monkeypatch.setattr("sglang_mm_resident._srt.mixed.pieces.SECONDS_A_REPORT", 3600)
+    # As the event loop does when it finds no batch. It may then sleep.
+    monkeypatch.setattr(rig.scheduler, "_sched_idled", True, raising=IS_1)
+    rig.scheduler.publish_load_snapshot(force=True)
+    assert writer.write.call_count == 1

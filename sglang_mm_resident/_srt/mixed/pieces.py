@@ -34,7 +34,8 @@ def _cache_by_chunks(original: Callable[..., None], scheduler: Any, req: Any) ->
 
 
 def _report_by_time(original: Callable[..., Any], scheduler: Any, force: bool = False) -> Any:
-    if force and (pace := _mixing(scheduler)):
+    # A scheduler that has just gone idle may sleep, so that report cannot wait.
+    if force and not scheduler._sched_idled and (pace := _mixing(scheduler)):
         force = perf_counter() - pace.reported_at > SECONDS_A_REPORT
         if force:
             pace.reported_at = perf_counter()
