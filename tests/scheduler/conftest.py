@@ -27,9 +27,16 @@ def started(tmp_path_factory):
     try:
         yield Rig(checkpoint.build(tmp_path_factory.mktemp("model")), DEVICE_FLAGS)
     finally:
+        gc.unfreeze()
         # After a failed start, ZeroMQ would wait at exit for sockets that nobody closes.
         for socket in [each for each in gc.get_objects() if issubclass(type(each), zmq.Socket)]:
             socket.close(linger=0)
+
+
+@pytest.fixture(autouse=True)
+def cheap_collections():
+    """On CPU each flush and retraction collects garbage, which would walk all of SGLang."""
+    gc.freeze()
 
 
 @pytest.fixture(params=["triton", "torch"])
