@@ -79,8 +79,10 @@ def video_stream(data: bytes) -> Iterator[Any]:
 
 def packets(stream: Any) -> Iterator[Any]:
     """As far as the file can be read, which is where a player stops."""
-    with contextlib.suppress(av.FFmpegError, OSError):
-        yield from (packet for packet in stream.container.demux(stream) if packet.size)
+    # PyAV leaks a packet if its generator is dropped unclosed.
+    reading = contextlib.closing(stream.container.demux(stream))
+    with contextlib.suppress(av.FFmpegError, OSError), reading as read:
+        yield from (packet for packet in read if packet.size)
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """The right frames are those that went in, as a player shows them."""
 
+import ctypes
 import gc
 import io
 import socket
@@ -350,6 +351,29 @@ def test_decoding_stops_when_told_and_leaves_nothing():
     finally:
         gc.enable()
     assert threading.active_count() == threads
+
+
+def heap_bytes():
+    """In use outside Python, by glibc's count."""
+
+    class Info(ctypes.Structure):
+        _fields_ = (("counts", ctypes.c_size_t * 10),)
+
+    info = ctypes.CDLL(None).mallinfo2
+    info.restype = Info
+    gc.collect()
+    return info().counts[7]  # uordblks
+
+
+def test_reading_only_the_start_of_a_clip_leaks_nothing():
+    data, opens, growths = record(numbered(20), options=B_FRAMES), 100, []
+    for _ in range(4):
+        before = heap_bytes()
+        for _ in range(opens):
+            open_clip(data)
+        growths.append(heap_bytes() - before)
+    # Caches fill in some rounds, but a lost packet, of over 100 bytes, would show in all.
+    assert min(growths) < 32 * opens
 
 
 def test_only_the_packets_that_a_frame_needs_are_decoded(monkeypatch):
