@@ -27,7 +27,7 @@ def started(tmp_path_factory):
     try:
         yield Rig(checkpoint.build(tmp_path_factory.mktemp("model")), DEVICE_FLAGS)
     finally:
-        gc.unfreeze()
+        gc.unfreeze()  # or `get_objects` would skip the sockets
         # After a failed start, ZeroMQ would wait at exit for sockets that nobody closes.
         for socket in [each for each in gc.get_objects() if issubclass(type(each), zmq.Socket)]:
             socket.close(linger=0)

@@ -142,12 +142,17 @@ def test_the_prefix_cache_gets_a_prompt_once_a_chunk_and_at_its_end(rig, monkeyp
     assert cached == ({0, 66, 100} if IS_1 else {0, 22, 44, 66, 100})
 
 
+def load_writer(rig, monkeypatch, seconds_a_report):
+    writer = mock.Mock(publish_counter=0, publish_interval=100)
+    monkeypatch.setattr(rig.scheduler, "load_snapshot_writer", writer)
+    monkeypatch.setattr("sglang_mm_resident._srt.mixed.pieces.SECONDS_A_REPORT", seconds_a_report)
+    return writer
+
+
 @pytest.mark.parametrize(("seconds", "reports"), [(0, 5), (3600, 2)])
 def test_pieces_report_the_load_by_the_clock(rig, monkeypatch, seconds, reports):
     rig.decoding((5,), (6,))
-    writer = mock.Mock(publish_counter=0, publish_interval=100)
-    monkeypatch.setattr(rig.scheduler, "load_snapshot_writer", writer)
-    monkeypatch.setattr("sglang_mm_resident._srt.mixed.pieces.SECONDS_A_REPORT", seconds)
+    writer = load_writer(rig, monkeypatch, seconds)
     monkeypatch.setattr(STATE.get(Pace), "reported_at", -3600)
     admit(rig, 100)
     assert len(pieces(rig)) == 5
@@ -158,9 +163,7 @@ def test_going_idle_after_a_mixed_step_reports_the_load_at_once(rig, monkeypatch
     rig.decoding((5,), (6,))
     admit(rig, 10)
     assert rig.step().decoding_reqs
-    writer = mock.Mock(publish_counter=0, publish_interval=100)
-    monkeypatch.setattr(rig.scheduler, "load_snapshot_writer", writer)
-    monkeypatch.setattr("sglang_mm_resident._srt.mixed.pieces.SECONDS_A_REPORT", 3600)
+    writer = load_writer(rig, monkeypatch, float("inf"))
     # As the event loop does when it finds no batch. It may then sleep.
     monkeypatch.setattr(rig.scheduler, "_sched_idled", True, raising=IS_1)
     rig.scheduler.publish_load_snapshot(force=True)
