@@ -60,6 +60,7 @@ def shapes(head_size: int) -> dict[str, Shape]:
     hybrid |= turning(0.25, 11, 11, 10, mrope_interleaved=True, partial_rotary_factor=0.25)
     no_deepstack: dict[str, Any] = qwen3_tower | {"deepstack_visual_indexes": []}
     shared_expert = experts(8, 7, 256) | {"shared_expert_intermediate_size": 256}
+    hybrid_moe = shape("qwen3_5_moe", head | hybrid | shared_expert, no_deepstack)
     return {
         "qwen2.5-vl": qwen25,
         "qwen2.5-vl-fp8": replace(qwen25, fp8=True),
@@ -68,7 +69,8 @@ def shapes(head_size: int) -> dict[str, Shape]:
         "qwen3-vl-moe": moe,
         "qwen3-vl-moe-fp8": replace(moe, fp8=True),
         "qwen3.5": shape("qwen3_5", head | hybrid, no_deepstack),
-        "qwen3.5-moe": shape("qwen3_5_moe", head | hybrid | shared_expert, no_deepstack),
+        "qwen3.5-moe": hybrid_moe,
+        "qwen3.5-moe-fp8": replace(hybrid_moe, fp8=True),
         "glm4v": shape("glm4v", glm, glm_tower),
         "glm4v-moe": shape("glm4v_moe", head | glm | glm_experts, glm_tower),
         "glm-ocr": shape(

@@ -72,6 +72,7 @@ MODES = {
         MIXING | {MOE.variable: "1"},
     ),
     "qwen35_mixed": Mode("qwen3.5", LINEAR, MIXING, head_size=256),
+    "qwen35_fp8": Mode("qwen3.5-moe-fp8", LINEAR, MIXING, head_size=256),
     "qwen35_mtp": Mode("qwen3.5", (*LINEAR, *MTP)),
     "glm4v_dense": Mode("glm4v", SMALL_STEPS, MIXING),
     "glm4v_experts": Mode("glm4v-moe", SMALL_STEPS, MIXING),

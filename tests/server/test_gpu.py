@@ -100,7 +100,7 @@ def mixed_steps_replay_and_agree_with_transformers(run):
         replies = run.together(run.prompts(seed=3), return_logprob=False)
     retracts = "SGLANG_TEST_RETRACT" in run.mode.env
     # Linear layers and an FP8 cache have prefill graphs only where SGLang chooses them.
-    graphless = run.mode.family == "qwen3.5" or FP8_KV[0] in run.mode.flags
+    graphless = run.mode.family.startswith("qwen3.5") or FP8_KV[0] in run.mode.flags
     steps = mixed["replayed_steps"] + (mixed["eager_steps"] if graphless else 0)
     assert steps >= (len(replies) if retracts else 1), mixed
     assert any(reply["meta_info"]["num_retractions"] for reply in replies) == retracts
@@ -127,7 +127,7 @@ def resized_images_agree_with_transformers(run):
     run.together([Prompt("Look:", Image(150, 100, 5), "What?"), Prompt(Image(90, 201, 6), "And?")])
 
 
-@on("moe_fp8", "moe_deep_gemm")
+@on("moe_fp8", "moe_deep_gemm", "qwen35_fp8")
 def our_kernel_runs_between_the_experts_products(run):
     run.alone(Prompt("Experts"))
     moe = run.server.counters()["moe"]
