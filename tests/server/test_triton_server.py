@@ -77,7 +77,8 @@ def test_prefix_hit_and_cache_flush(server, judge):
 
 
 def test_parallel_samples(server, judge):
-    replies = generate(server, ONE_IMAGE, sampling={"n": 3, "temperature": 1.0})
+    # Image placeholders rank in the middle, and the judge cannot read one in a reply.
+    replies = generate(server, ONE_IMAGE, sampling={"n": 3, "temperature": 1.0, "top_k": 50})
     assert len({tuple(generated(reply)[0]) for reply in replies}) == 3
     for reply in replies:
         tokens, logprobs = generated(reply)  # sampled, so not the judge's own choices
