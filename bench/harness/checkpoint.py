@@ -1,63 +1,19 @@
-"""Writes a checkpoint offline: a tiny random model, or a full-size one with no weights."""
+"""Writes a checkpoint: tiny and random, full-size with no weights, or with real language."""
 
 import argparse
-import json
 import shutil
 from pathlib import Path
-from typing import Any
 
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from . import fp8, tiny
+from . import configs, fp8, language, tiny
 from .shapes import ARCHITECTURES, SHAPES, Shape
 from .spelling import QWEN
 
 FAMILIES = (*tiny.shapes(64), "qwen2")
 _WEIGHTS = "model.safetensors"
-
-
-def _vocabulary(tokenizer: Any) -> dict[str, int]:
-    ends = {"bos_token_id": tokenizer.pad_token_id, "eos_token_id": tokenizer.eos_token_id}
-    return ends | {"vocab_size": len(tokenizer)}
-
-
-def _config(shape: Shape, tokenizer: Any, dtype: str) -> Any:
-    architecture = ARCHITECTURES[shape.model_type]
-    ids = architecture.spelling.ids
-    common = {"dtype": dtype, "tie_word_embeddings": False}
-    return getattr(transformers, f"{architecture.model}Config")(
-        text_config=shape.text | _vocabulary(tokenizer) | common,
-        vision_config=dict(shape.vision),
-        architectures=[f"{architecture.model}ForConditionalGeneration"],
-        **{f"{name}_token_id": tokenizer.convert_tokens_to_ids(ids[name]) for name in ids},
-        **architecture.config | common,
-    )
-
-
-def _processor(shape: Shape, tokenizer: Any) -> Any:
-    architecture, patch = ARCHITECTURES[shape.model_type], shape.vision["patch_size"]
-    size = dict(zip(("shortest_edge", "longest_edge"), shape.pixels, strict=True))
-    images = getattr(transformers, f"{architecture.images}ImageProcessor")
-    parts = {"image_processor": images(patch_size=patch, size=size, **architecture.image_options)}
-    if architecture.videos:
-        parts["video_processor"] = getattr(transformers, f"{architecture.videos}VideoProcessor")(
-            patch_size=patch, size=size | {"longest_edge": shape.video_pixels}
-        )
-    return getattr(transformers, f"{architecture.processor}Processor")(
-        tokenizer=tokenizer, chat_template=tokenizer.chat_template, **parts
-    )
-
-
-def _amend_config(directory: Path, shape: Shape, quantised: bool) -> None:
-    """Transformers drops or renames some keys that published checkpoints have and SGLang reads."""
-    config = json.loads((path := directory / "config.json").read_text())
-    config["text_config"] = shape.text | config["text_config"]
-    config["text_config"].pop("num_local_experts", None)
-    if quantised:
-        config["quantization_config"] = fp8.CONFIG
-    path.write_text(json.dumps(config, indent=2))
 
 
 def _amend_weights(directory: Path, shape: Shape) -> None:
@@ -75,7 +31,7 @@ def _amend_weights(directory: Path, shape: Shape) -> None:
         shutil.rmtree(directory / fp8.TWIN, ignore_errors=True)
         shutil.copytree(directory, directory / fp8.TWIN, ignore=shutil.ignore_patterns(_WEIGHTS))
         save_file(meant, directory / fp8.TWIN / _WEIGHTS, {"format": "pt"})
-        _amend_config(directory, shape, quantised=True)
+        configs.amend(directory, shape, quantised=True)
     save_file(weights, directory / _WEIGHTS, {"format": "pt"})
 
 
@@ -83,9 +39,9 @@ def build_weightless(directory: Path, name: str) -> Path:
     """With `--load-format dummy` it costs what the real model costs. Its answers mean nothing."""
     shape = SHAPES[name]
     tokenizer = ARCHITECTURES[shape.model_type].spelling.tokenizer(shape.text["vocab_size"])
-    _config(shape, tokenizer, "bfloat16").save_pretrained(directory)
-    _amend_config(directory, shape, shape.fp8)
-    _processor(shape, tokenizer).save_pretrained(directory)
+    configs.model(shape, tokenizer, "bfloat16").save_pretrained(directory)
+    configs.amend(directory, shape, shape.fp8)
+    configs.processor(shape, tokenizer).save_pretrained(directory)
     return directory
 
 
@@ -96,10 +52,15 @@ def build(directory: Path, family: str = FAMILIES[0], head_size: int = 64) -> Pa
     spelling = ARCHITECTURES[shape.model_type].spelling if shape else QWEN
     processor = tokenizer = spelling.tokenizer()
     if shape:
-        config, processor = _config(shape, tokenizer, "float32"), _processor(shape, tokenizer)
+        config, processor = (
+            configs.model(shape, tokenizer, "float32"),
+            configs.processor(shape, tokenizer),
+        )
         auto = transformers.AutoModelForImageTextToText
     else:
-        config = transformers.Qwen2Config(**tiny.text_config(head_size) | _vocabulary(tokenizer))
+        config = transformers.Qwen2Config(
+            **tiny.text_config(head_size) | configs.vocabulary(tokenizer)
+        )
         auto = transformers.AutoModelForCausalLM
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
@@ -110,7 +71,7 @@ def build(directory: Path, family: str = FAMILIES[0], head_size: int = 64) -> Pa
         model.save_pretrained(directory)
         processor.save_pretrained(directory)
         if shape:
-            _amend_config(directory, shape, quantised=False)
+            configs.amend(directory, shape, quantised=False)
             _amend_weights(directory, shape)
     return directory
 
@@ -121,8 +82,11 @@ if __name__ == "__main__":
     kind = parser.add_mutually_exclusive_group()
     kind.add_argument("--family", choices=FAMILIES, default=FAMILIES[0], help="a tiny model")
     kind.add_argument("--weightless", choices=SHAPES, help="serve it with --load-format dummy")
+    kind.add_argument("--language", action="store_true", help=f"downloads {language.REPO}")
     args = parser.parse_args()
     if args.weightless:
         print(build_weightless(args.directory, args.weightless))
+    elif args.language:
+        print(language.build(args.directory))
     else:
         print(build(args.directory, args.family))

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from .spelling import GLM, PADDLE, QWEN, Spelling
@@ -47,6 +47,7 @@ class Shape:
     pixels: tuple[int, int]  # an image's fewest and most
     video_pixels: int = 0
     fp8: bool = False  # in blocks of 128 x 128, but for the tower
+    tied: bool = False  # the output layer's weights are the embeddings
 
 
 def decoder(
@@ -118,6 +119,12 @@ _GLM_PIXELS = (112**2, 12288 * 28**2)
 SHAPES = {
     "qwen2.5-vl-7b": _qwen25(decoder(152064, 28, 3584, 18944, 28, 4, 128000), tower_mlp=3420),
     "qwen2.5-vl-32b": _qwen25(decoder(152064, 64, 5120, 27648, 40, 8, 128000), tower_mlp=3456),
+    "qwen3-vl-2b": replace(
+        _qwen3("qwen3_vl", decoder(151936, 28, 2048, 6144, 16, 8, 262144) | _QWEN3),
+        vision=tower(24, 1024, 4096, 16, 2048, 16)
+        | {"num_position_embeddings": 2304, "deepstack_visual_indexes": [5, 11, 17]},
+        tied=True,
+    ),
     "qwen3-vl-8b": _qwen3("qwen3_vl", decoder(151936, 36, 4096, 12288, 32, 8, 262144) | _QWEN3),
     "qwen3-vl-30b-a3b-fp8": _qwen3(
         "qwen3_vl_moe",

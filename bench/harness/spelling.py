@@ -35,7 +35,6 @@ class Spelling:
 
     def tokenizer(self, size: int = 0) -> Any:
         """A token a byte, filled up to `size` with made-up words that encode as one token each."""
-        import transformers  # not at the top: the table of shapes is read without it
         from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
         alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
@@ -48,6 +47,12 @@ class Spelling:
         bpe = Tokenizer(models.BPE(vocabulary, merges=[(word[:-1], word[-1]) for word in words]))
         bpe.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=bool(words))
         bpe.decoder = decoders.ByteLevel()
+        return self.wrap(bpe)
+
+    def wrap(self, bpe: Any, opening: str = "") -> Any:
+        """Transformers' tokenizer around `bpe`, with our tokens. `opening` starts each chat."""
+        import transformers  # not at the top: the table of shapes is read without it
+
         bpe.add_special_tokens(self.special_tokens)
         return transformers.PreTrainedTokenizerFast(
             tokenizer_object=bpe,
@@ -55,7 +60,7 @@ class Spelling:
             pad_token=self.pad,
             image_token=self.ids["image"],
             extra_special_tokens=self.special_tokens,  # or a load generator would draw them as text
-            chat_template=self.chat_template,
+            chat_template=opening + self.chat_template,
         )
 
 

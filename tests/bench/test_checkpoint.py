@@ -5,7 +5,7 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
-from bench.harness import checkpoint, fp8, shapes
+from bench.harness import checkpoint, fp8, language, shapes
 from bench.harness.judge import Judge
 from bench.harness.prompts import Image, Prompt
 
@@ -13,6 +13,7 @@ from bench.harness.prompts import Image, Prompt
 BILLIONS = {
     "qwen2.5-vl-7b": 8.29,
     "qwen2.5-vl-32b": 33.45,
+    "qwen3-vl-2b": 2.13,
     "qwen3-vl-8b": 8.77,
     "qwen3-vl-30b-a3b-fp8": 31.07,
     "qwen3.5-9b": 9.41,
@@ -72,3 +73,21 @@ def test_fp8_is_judged_by_the_stored_weights_with_the_room_that_its_rounding_nee
     )
     half, products, cache = (j.verdict([j.encode(PROMPT)], TOKENS, None).tolerance for j in judges)
     assert 2 * half < products != cache
+
+
+def test_the_language_checkpoint_is_smollm2_on_text_and_also_sees(tmp_path):
+    ours, theirs = Judge(language.build(tmp_path)), Judge(language.pretrained())
+    question = "What is 12345 + 678?  Réponds en français."
+    chat = {"add_generation_prompt": True, "return_dict": True, "return_tensors": "pt"}
+    asked = theirs.processor.apply_chat_template([{"role": "user", "content": question}], **chat)
+    inputs = ours.encode(Prompt(question), chat=True)
+    assert torch.equal(inputs["input_ids"], asked["input_ids"])
+    with torch.inference_mode():
+        found, expected = ours.model(**inputs).logits, theirs.model(**asked).logits
+    words = expected.shape[-1]
+    torch.testing.assert_close(found[..., :words], expected, atol=1e-4, rtol=0)
+    assert found.softmax(-1)[0, -1, words:].sum() < 1e-6  # the vision tokens
+
+    images = (Prompt(Image(56, 56, seed), "What is it?") for seed in (1, 2))
+    first, second = (ours.logprobs([ours.encode(each, chat=True), TOKENS]) for each in images)
+    assert (first - second).abs().max() > 0.1
