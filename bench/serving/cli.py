@@ -39,7 +39,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = _parser()
     args, server_flags = parser.parse_known_args(argv)
-    urls = args.stock_url or args.ours_url
+    urls = args.stock_url or args.ours_url or args.peers
     if args.show:
         unused = [
             name.replace("_", "-")
@@ -48,12 +48,16 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         ]
         if unused or server_flags:
             parser.error(f"--show takes only --check, not {(server_flags or unused)[0]}")
-    elif urls and not (args.stock_url and args.ours_url):
-        parser.error("give both --stock-url and --ours-url")
+    elif urls and not args.ours_url:
+        parser.error("--stock-url and --peer-url need --ours-url")
+    elif urls and (args.check or args.control) and not args.stock_url:
+        parser.error("--check and --control need --stock-url")
     elif urls and server_flags:
         parser.error(f"running servers take no SGLang flags: {' '.join(server_flags)}")
     elif urls and (args.side_by_side or args.servers):
         parser.error("--side-by-side, --stock and --ours start servers, so they take no URLs")
+    elif not urls and args.no_warm_up:
+        parser.error("--no-warm-up is for running servers")
     elif not urls and not args.model_path:
         parser.error("give --model-path, or --stock-url and --ours-url, or --show")
     args.preset = args.preset or [("replay" if args.replay else DEFAULT, {})]
@@ -126,6 +130,16 @@ def _parser() -> argparse.ArgumentParser:
     add("--control", action="store_true", help="compare stock with stock, to see the noise")
     add("--stock-url", type=specs.url, metavar="URL", help="a running stock server; start none")
     add("--ours-url", type=specs.url, metavar="URL", help="a running server of ours")
+    add(
+        "--peer-url",
+        dest="peers",
+        type=specs.peer,
+        action="append",
+        default=[],
+        metavar="[NAME=]URL",
+        help="any running OpenAI-compatible server, such as vLLM",
+    )
+    add("--no-warm-up", action="store_true", help="for running servers that have had these loads")
     add("--profile-server", metavar="NAME", help="at the end, take a torch profile under load")
     add("--timeout", type=specs.positive, default=1800, metavar="S", help="for a start or a load")
     add("--lock", type=Path, metavar="FILE", help="hold this file's flock while measuring")

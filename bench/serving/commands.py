@@ -9,6 +9,7 @@ import sys
 import tempfile
 from argparse import Namespace
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from sglang_mm_resident import _plugin
@@ -79,22 +80,27 @@ def _measure(args: Namespace, found: Results, traffic: Traffic, path: Path) -> N
         with fleet.ready(server, workload, loader) as url:
             return loader.measure(server, url, workload, seed, rate)
 
-    with Fleet(setup, folder, args.timeout) as fleet:
-        if all_at_once := setup.side_by_side and (todo or args.profile_server):
+    traffic.salt = found.salt
+    with Fleet(setup, folder, args.timeout, warm_up=not args.no_warm_up) as fleet:
+        if starting := setup.side_by_side and (todo or args.profile_server):
             fleet.launch_all(profiled=bool(args.profile_server))
         _describe(found, traffic, path)
         if todo:
             _ = traffic.processor  # a model that cannot be loaded is named here
-        if all_at_once:  # While the servers start, do all that needs none.
-            for workload in setup.workloads:
+        if setup.kept_up:  # Do now what needs no server: they may be starting, or another's.
+            for workload in setup.workloads if todo else ():
                 traffic.of(warm_up_of(workload), WARM_UP_SEED)
             for seed, workload, _ in todo:
-                traffic.of(workload, seed)
+                if starting or seed == todo[0][0]:
+                    traffic.of(workload, seed)
+        if starting:
             for slow in (f"{__package__}.plot", "scipy.special"):
                 importlib.import_module(slow)
             note("The requests are ready.")
             fleet.await_all(loader)
         with _locked(args.lock):
+            if setup.by_url and todo:
+                fleet.await_all(loader)
             rounds.run(found, args.rounds, path, measure)
             if args.profile_server:
                 _profile(found, args.profile_server, fleet, loader, folder)
@@ -102,19 +108,26 @@ def _measure(args: Namespace, found: Results, traffic: Traffic, path: Path) -> N
 
 def _describe(found: Results, traffic: Traffic, path: Path) -> None:
     """Finds every fault that can be found without waiting for a server or loading one."""
-    setup = found.setup
-    if setup.by_url:
-        infos = []
-        for server in setup.servers:
-            try:
-                infos += [inspect(each, server, str(server.url)) for each in setup.workloads][:1]
-            except BenchError as error:
-                raise BenchError(f"{server.name} ({server.url}): {error}") from error
-        traffic.model = traffic.model or infos[0]["tokenizer_path"]
+    setup, infos = found.setup, []
+    for server in setup.servers if setup.by_url else ():
+        taken = filter(server.takes, setup.workloads)
+        try:
+            seen = [inspect(each, server, str(server.url)) for each in taken]
+        except BenchError as error:
+            raise BenchError(f"{server.name} ({server.url}): {error}") from error
+        infos += [] if server.peer else seen[:1]
+    if not traffic.model and not infos:
+        raise BenchError("give --model-path, since a peer does not name its tokenizer")
+    traffic.model = traffic.model or infos[0]["tokenizer_path"]
+    if len(infos) == 2:
         found.differing_settings = endpoint.differing_settings(*infos)
         if found.differing_settings:
             note(f"warning: the servers differ in {', '.join(found.differing_settings)}")
-    facts = machine.describe()
+    with ThreadPoolExecutor(1) as pool:  # Each of the two takes seconds.
+        described = pool.submit(machine.describe)
+        if setup.by_url:
+            _ = traffic.processor
+        facts = described.result()
     no_device = not setup.by_url and not _plugin.requested_device(setup.server_flags)
     if no_device and facts["gpu"] == machine.NO_GPU:
         raise BenchError("this machine has no GPU. Use --preset cpu, or add --device cpu.")

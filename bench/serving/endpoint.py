@@ -21,6 +21,18 @@ def server_info(url: str) -> dict[str, Any]:
     return info
 
 
+def served_model(url: str) -> str:
+    """The first that an OpenAI-compatible server lists."""
+    response = _CONTROL.call("GET", url, "/v1/models")
+    try:
+        return str(response.json()["data"][0]["id"])
+    except (ValueError, LookupError, TypeError) as error:
+        raise BenchError(
+            f"{url} is not an OpenAI-compatible server: /v1/models gave HTTP "
+            f"{response.status_code}, {response.text[:80]!r}"
+        ) from error
+
+
 def reads_images(url: str) -> bool:
     return bool(_CONTROL.get(url, "/model_info").get("has_image_understanding"))
 

@@ -11,16 +11,16 @@ from unittest import mock
 from ..errors import BenchError, note, tail
 from ..harness import server as harness
 from . import generator
-from .measure import Died, Loader, inspect, warm_up_of
+from .measure import Died, Loader, warm_up_of
 from .presets import Workload
 from .results import Contender, Setup
 
 
 class Fleet(contextlib.ExitStack):
-    def __init__(self, setup: Setup, logs: Path, timeout: float) -> None:
+    def __init__(self, setup: Setup, logs: Path, timeout: float, warm_up: bool) -> None:
         super().__init__()
         self._setup, self._logs, self._timeout = setup, logs, timeout
-        self._flags = setup.server_flags
+        self._flags, self._warms_up = setup.server_flags, warm_up
         self._kept: dict[str, harness.Server] = {}
         self._lost: dict[str, str] = {}
         self._warm: set[tuple[str, Workload]] = set()
@@ -39,7 +39,7 @@ class Fleet(contextlib.ExitStack):
 
     def await_all(self, loader: Loader) -> None:
         """Warms each up as soon as it is ready. One that fails is stopped."""
-        pool = ThreadPoolExecutor(len(self._kept))
+        pool = ThreadPoolExecutor(len(self._setup.servers))
         try:
             list(pool.map(lambda server: self._await(server, loader), self._setup.servers))
         finally:
@@ -80,17 +80,17 @@ class Fleet(contextlib.ExitStack):
             raise Died(f"it did not start: {cause}\n{_excerpt(process)}") from error
 
     def _await(self, server: Contender, loader: Loader) -> None:
-        process = self._kept[server.name]
-        try:
-            self._wait(process)
-        except Died as error:
-            self._lose(server, str(error))
-            note(f"{server.name}: {error}")
-            return
-        note(f"{server.name} has started.")
+        if process := self._kept.get(server.name):
+            try:
+                self._wait(process)
+            except Died as error:
+                self._lose(server, str(error))
+                note(f"{server.name}: {error}")
+                return
+            note(f"{server.name} has started.")
         try:
             taken = [each for each in self._setup.workloads if server.takes(each)]
-            self._warm_up(server, process.url, taken, loader)
+            self._warm_up(server, process.url if process else str(server.url), taken, loader)
         except BenchError as error:  # If it lives, each workload gets another try.
             fault = self._explain(server, process, f"in the warm-up, {error}", error)
             note(f"{server.name}: {fault}")
@@ -98,26 +98,24 @@ class Fleet(contextlib.ExitStack):
     def _warm_up(
         self, server: Contender, url: str, workloads: Sequence[Workload], loader: Loader
     ) -> None:
-        for workload in workloads:
+        for workload in workloads if self._warms_up else ():
             if (key := (server.name, warm_up_of(workload))) not in self._warm:
-                inspect(workload, server, url)
-                loader.warm_up(url, workload)
+                loader.warm_up(server, url, workload)
                 self._warm.add(key)
 
     def _explain(
         self, server: Contender, process: harness.Server | None, fault: str, error: BenchError
     ) -> str:
-        if process is None:
-            return f"at {server.url} {fault}"
-        fault = f"{fault}\n{_excerpt(process)}"
-        dead = isinstance(error, Died | generator.Stalled) or process.process.poll() is not None
-        if dead and server.name in self._kept:
+        fault = f"{fault}\n{_excerpt(process)}" if process else f"at {server.url} {fault}"
+        exited = process and process.process.poll() is not None
+        if self._setup.kept_up and (exited or isinstance(error, Died | generator.Stalled)):
             self._lose(server, fault)
         return fault
 
     def _lose(self, server: Contender, fault: str) -> None:
         self._lost[server.name] = fault
-        harness.stop(self._kept[server.name])
+        if process := self._kept.get(server.name):
+            harness.stop(process)
 
 
 def _excerpt(process: harness.Server) -> str:

@@ -1,4 +1,4 @@
-"""Streams requests to a server and times their tokens.
+"""Sends requests to a server and times their tokens.
 
 The figures are defined as in SGLang's load generator, which cannot tell a request's samples apart
 and takes an error inside a stream for a success.
@@ -6,7 +6,6 @@ and takes an error inside a stream for a success.
 
 import asyncio
 import itertools
-import json
 import time
 from collections import defaultdict
 from collections.abc import Sequence
@@ -14,14 +13,15 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import aiohttp
+import msgspec
 import numpy as np
+import uvloop
 
 from sglang_mm_resident._control import authorization
 
 from ..errors import BenchError
+from . import utilisation
 from .traffic import Conversation, Request
-
-_LONGEST_LINE = 2**24  # each line of /generate holds the whole text so far
 
 
 class Stalled(BenchError):
@@ -34,6 +34,11 @@ class Sample:
 
     times: list[float] = field(default_factory=list)  # since the request was sent, one a token
     cached_tokens: int = 0
+    ended: float = 0  # its last tokens may have no text, and so no chunk
+
+    def reach(self, count: int, now: float) -> None:
+        self.times += [now] * (count - len(self.times))
+        self.ended = now
 
 
 @dataclass
@@ -42,24 +47,39 @@ class Reply:
     samples: defaultdict[int, Sample] = field(default_factory=lambda: defaultdict(Sample))
     prompt_tokens: int = 0
     output_tokens: int = 0
+    has_logprobs: bool = False
+    opening: str = ""  # the first character that is no space
     error: str = ""
 
     def take(self, chunk: dict[str, Any], now: float) -> None:
+        """A chunk of either route's stream, or a whole chat reply."""
         if error := chunk.get("error"):
             self.error = str(error.get("message") if isinstance(error, dict) else error)
         elif meta := chunk.get("meta_info"):
             sample = self.samples[chunk.get("index", 0)]
-            new = meta["completion_tokens"] - len(sample.times)
-            sample.times += [now] * new
-            sample.cached_tokens = meta["cached_tokens"]
-            self.prompt_tokens, self.output_tokens = meta["prompt_tokens"], self.output_tokens + new
-        else:  # The chat route counts tokens only at the end, so each piece stands for one.
+            self.output_tokens += meta["completion_tokens"] - len(sample.times)
+            self.prompt_tokens, sample.cached_tokens = meta["prompt_tokens"], meta["cached_tokens"]
+            sample.reach(meta["completion_tokens"], now)
+        else:
+            usage = chunk.get("usage")
             for choice in chunk["choices"]:
-                if any(value for name, value in choice["delta"].items() if name != "role"):
-                    self.samples[choice["index"]].times.append(now)
-            if usage := chunk.get("usage"):
+                self._take_choice(choice, usage, now)
+            if usage and all(choice.get("finish_reason") for choice in chunk["choices"]):
                 self.prompt_tokens = usage["prompt_tokens"]
                 self.output_tokens = usage["completion_tokens"]
+
+    def _take_choice(self, choice: dict[str, Any], usage: Any, now: float) -> None:
+        sample, piece = self.samples[choice["index"]], choice.get("message") or choice["delta"]
+        if usage:
+            count = usage["completion_tokens"]
+        else:  # A server that counts only at the end: each piece stands for one token.
+            count = len(sample.times) + any(piece[name] for name in piece if name != "role")
+        finish = choice.get("finish_reason")
+        sample.reach(max(count, bool(finish)), now)
+        if finish == "abort":
+            self.error = "the server aborted it"
+        self.has_logprobs = self.has_logprobs or bool(choice.get("logprobs"))
+        self.opening = self.opening or (piece.get("content") or "").lstrip()[:1]
 
 
 @dataclass(frozen=True)
@@ -67,6 +87,7 @@ class Load:
     conversations: list[list[Reply]]
     seconds: float
     client_busy: float  # the share of that time in which this thread computed
+    gpu: dict[str, float] = field(default_factory=dict)
 
     @property
     def replies(self) -> list[Reply]:
@@ -86,7 +107,12 @@ def run(
     starts: Sequence[float],
     concurrency: int | None,
     timeout: float,
+    model: str | None = None,
 ) -> Load:
+    """`model` is for the requests that name none."""
+    requests = (each for turns in conversations for turn in turns for each in turn)
+    payloads = {id(each): _payload(each, model) for each in requests}  # before the clock runs
+
     async def everything() -> list[list[Reply]]:
         slots = asyncio.Semaphore(concurrency or len(conversations))
 
@@ -95,62 +121,80 @@ def run(
             replies: list[Reply] = []
             async with slots:
                 for turn in turns:
-                    replies += await asyncio.gather(*(_send(session, url, each) for each in turn))
+                    sending = (_send(session, url, each, payloads[id(each)]) for each in turn)
+                    replies += await asyncio.gather(*sending)
             return replies
 
         async with aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0, force_close=True),
             headers={"Content-Type": "application/json", **authorization()},
             timeout=aiohttp.ClientTimeout(),
-            read_bufsize=_LONGEST_LINE,
         ) as session:
             tasks = asyncio.gather(*map(converse, conversations, starts))
             return await asyncio.wait_for(tasks, timeout)
 
-    began, computed = time.perf_counter(), time.thread_time()
+    with utilisation.watch(url) as gpu:
+        began, computed = time.perf_counter(), time.thread_time()
+        try:
+            replies = uvloop.run(everything())
+        except asyncio.TimeoutError as error:
+            fault = f"the requests were not answered within {timeout:g} s (--timeout)"
+            raise Stalled(fault) from error
+        seconds = time.perf_counter() - began
+        return Load(replies, seconds, (time.thread_time() - computed) / seconds, gpu)
+
+
+def _payload(request: Request, model: str | None) -> bytes:
     try:
-        replies = asyncio.run(everything())
-    except asyncio.TimeoutError as error:
-        raise Stalled(f"the requests were not answered within {timeout:g} s (--timeout)") from error
-    seconds = time.perf_counter() - began
-    return Load(replies, seconds, (time.thread_time() - computed) / seconds)
+        return msgspec.json.encode({"model": model, **request.body} if model else request.body)
+    except UnicodeEncodeError as error:
+        raise BenchError(f"{request.origin}: it cannot be sent as JSON: {error}") from error
 
 
-async def _send(session: aiohttp.ClientSession, url: str, request: Request) -> Reply:
+async def _send(session: aiohttp.ClientSession, url: str, request: Request, data: bytes) -> Reply:
     reply, sent = Reply(request), time.perf_counter()
     try:
-        async with session.post(url + request.route, data=request.payload) as response:
+        async with session.post(url + request.route, data=data) as response:
             if not response.ok:
                 reply.error = f"HTTP {response.status}: {await response.text(errors='replace')}"
-            async for line in response.content:
-                if line.startswith(b"data: {"):
-                    reply.take(json.loads(line[5:]), time.perf_counter() - sent)
-    except (aiohttp.ClientError, ValueError, KeyError) as error:
+            elif request.body.get("stream"):
+                rest = b""
+                while (received := await response.content.readany()) or rest:
+                    now = time.perf_counter() - sent
+                    *lines, rest = (rest + (received or b"\n")).split(b"\n")
+                    for line in lines:
+                        if line.startswith((b"data: {", b"data:{")):
+                            reply.take(msgspec.json.decode(line[5:]), now)
+            else:
+                whole = await response.read()
+                reply.take(msgspec.json.decode(whole), time.perf_counter() - sent)
+    except (aiohttp.ClientError, ValueError, KeyError, TypeError, AttributeError) as error:
         reply.error = f"{type(error).__name__}: {error}"
     return reply
 
 
 def figures(load: Load) -> dict[str, float]:
     replies = load.replies
-    streams = [sample.times for reply in replies for sample in reply.samples.values()]
-    pieces = [np.unique(times, return_counts=True) for times in streams]
-    waits = np.concatenate([np.diff(times) for times, _ in pieces])
-    tokens = np.concatenate([counts[1:] for _, counts in pieces])
-    if not waits.size:
-        raise BenchError("no reply came in several pieces, so there is no gap to time")
-    series: dict[str, Any] = {
-        "ttft": [times[0] for times in streams],
-        "e2e_latency": [times[-1] for times in streams],
-        "tpot": [(times[-1] - times[0]) / (len(times) - 1) for times in streams if times[1:]],
-        "itl": np.repeat(waits / tokens, tokens),  # tokens that arrive together share their wait
-    }
+    samples = [sample for reply in replies for sample in reply.samples.values()]
+    series: dict[str, Any] = {"e2e_latency": [sample.ended for sample in samples]}
     found = {
         "request_throughput": len(replies) / load.seconds,
         "output_throughput": sum(reply.output_tokens for reply in replies) / load.seconds,
-        "longest_gap_ms": waits.max() * 1000,
         "duration": load.seconds,
         "client_busy": load.client_busy,
+        **load.gpu,
     }
+    if replies[0].request.body.get("stream"):
+        streams = [sample.times for sample in samples]
+        series["ttft"] = [times[0] for times in streams]
+        chunks = [np.unique(times, return_counts=True) for times in streams]
+        gaps = np.concatenate([np.diff(times) for times, _ in chunks])
+        tokens = np.concatenate([counts[1:] for _, counts in chunks])
+        if gaps.size:  # a short reply may come in one chunk
+            found["longest_gap_ms"] = gaps.max() * 1000
+            series["gap"] = gaps
+            series["itl"] = np.repeat(gaps / tokens, tokens)  # a chunk's tokens share its gap
+            series["tpot"] = [(t[-1] - t[0]) / (len(t) - 1) for t in streams if len(t) > 1]
     for name, seconds in series.items():
         ms = np.multiply(seconds, 1000)
         found |= {f"mean_{name}_ms": ms.mean(), f"std_{name}_ms": ms.std()}

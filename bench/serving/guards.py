@@ -6,8 +6,10 @@ from typing import Any
 
 from ..errors import BenchError
 from .generator import Load
-from .presets import Workload
+from .presets import FORMS, Workload
 from .results import Contender
+
+_SCHEMA = FORMS["json"]["response_format"]
 
 
 def _overlaps(workload: Workload) -> bool:
@@ -33,6 +35,7 @@ class Feature:
 
 _MOE = Feature("MOE", "moe.enabled", ("moe.kernel_calls",), in_graphs=True)
 _SHARED = Feature("SHARED", "shared.enabled", ("shared",), lambda each: each.questions > 1)
+_RUNS = Feature("RUNS", "runs.enabled", ("runs.steps",))
 _MIXED_STEPS = ("mixed.replayed_steps", "mixed.eager_steps", "mixed.unmixed_steps")
 _FEATURES = (
     _MOE,
@@ -43,6 +46,7 @@ _FEATURES = (
     Feature("TOWER", "tower.enabled", ("tower.calls",), lambda each: each.media),
     Feature("MIXED", "mixed.enabled", _MIXED_STEPS, _overlaps),
     _SHARED,
+    _RUNS,
 )
 
 
@@ -82,6 +86,10 @@ def check_requests(load: Load) -> None:
             fault = f"it ended after {reply.output_tokens} of {request.output_tokens} tokens"
         elif not reply.prompt_tokens:
             fault = "the stream broke off before its end"
+        elif request.body.get("logprobs") and not reply.has_logprobs:
+            fault = "the reply held no log-probs"
+        elif request.body.get("response_format") == _SCHEMA and reply.opening not in "{":
+            fault = f"the schema was ignored: the reply opens with {reply.opening!r}"
         elif reply.prompt_tokens <= request.unread_tokens:
             fault = (
                 f"the images did not reach the model: it read {reply.prompt_tokens} tokens, and "
@@ -100,12 +108,14 @@ def check_our_code_ran(
     def growth(name: str) -> int:
         return _total(_at(after, name)) - _total(_at(before, name))
 
-    if workload.media and (uploaded := growth("deltas_uploaded")) < workload.requests:
+    # Among many sizes, an image may be one token high. Its delta is 0, and needs no upload.
+    fewest = 1 if workload.largest else workload.requests
+    if workload.media and (uploaded := growth("deltas_uploaded")) < fewest:
         raise BenchError(f"only {uploaded} of {workload.requests} image requests reached our pool")
     files = workload.media * workload.prompts * workload.turns
     if _at(after, "media.enabled") and (decoded := growth("media.decoded")) < files:
         raise BenchError(f"our media path decoded only {decoded} of {files} new files")
-    for feature in _FEATURES if after.get("active") else (_MOE, _SHARED):  # on a text model
+    for feature in _FEATURES if after.get("active") else (_MOE, _SHARED, _RUNS):  # a text model
         switch = f"SGLANG_MM_RESIDENT_{feature.switch}"
         expected = server.env.get(switch) == "1" or _at(after, feature.claim)
         ran = any(_at(after, n) if feature.in_graphs else growth(n) for n in feature.evidence)

@@ -10,7 +10,7 @@ from typing import Any
 
 from ..errors import BenchError, note
 from . import endpoint, generator, guards
-from .presets import Workload
+from .presets import NATIVE, Workload
 from .results import Contender, Measurement, Row
 from .traffic import Traffic
 
@@ -25,6 +25,8 @@ class Died(BenchError):
 
 def inspect(workload: Workload, server: Contender, url: str) -> dict[str, Any]:
     """The server's /server_info, once it has proved to be the right kind of server."""
+    if server.peer:  # as much of it as any OpenAI-compatible server tells
+        return {"model_path": endpoint.served_model(url), "version": ""}
     info = endpoint.server_info(url)
     guards.check_server(workload, server, info, endpoint.reads_images(url))
     return info
@@ -40,6 +42,9 @@ def warm_up_of(workload: Workload) -> Workload:
         turns=min(workload.turns, 2),
         frames=min(workload.frames, 32),
         output_tokens=8,
+        longest_output=None,
+        stream=True,
+        only=(),
         rate=None,
         share=None,
     )
@@ -50,19 +55,23 @@ class Loader:
     traffic: Traffic
     timeout: float
 
-    def warm_up(self, url: str, workload: Workload) -> None:
-        guards.check_requests(self._send(url, warm_up_of(workload), WARM_UP_SEED))
+    def warm_up(self, server: Contender, url: str, workload: Workload) -> None:
+        info = inspect(workload, server, url)
+        model = info["model_path"] if server.peer else None
+        guards.check_requests(self._send(url, warm_up_of(workload), WARM_UP_SEED, model=model))
 
     def measure(
         self, server: Contender, url: str, workload: Workload, seed: int, rate: float | None
     ) -> Row:
         before = inspect(workload, server, url)
+        model = before["model_path"] if server.peer else None
         self.traffic.of(workload, seed)
-        endpoint.command(url, "/flush_cache?timeout=30")
+        if not server.peer:
+            endpoint.command(url, "/flush_cache?timeout=30")
         with _no_collector():
-            load = self._send(url, workload, seed, rate)
+            load = self._send(url, workload, seed, rate, model)
         try:
-            after = endpoint.server_info(url)
+            after = inspect(workload, server, url) if server.peer else endpoint.server_info(url)
         except BenchError as error:
             raise Died("the server died or stopped answering during the run") from error
         guards.check_requests(load)
@@ -70,7 +79,7 @@ class Loader:
             note(f"warning: the client was busy {load.client_busy:.0%} of the time, and may limit")
         measurement = _measurement(workload, load, after, rate)
         row = Row(seed=seed, workload=workload.name, server=server.name, measurement=measurement)
-        if not server.stock:
+        if not server.stock and not server.peer:
             try:
                 guards.check_our_code_ran(
                     workload, server, before["mm_resident"], after["mm_resident"]
@@ -96,24 +105,29 @@ class Loader:
             endpoint.command(url, "/stop_profile")
 
     def _send(
-        self, url: str, workload: Workload, seed: int, rate: float | None = None
+        self,
+        url: str,
+        workload: Workload,
+        seed: int,
+        rate: float | None = None,
+        model: str | None = None,
     ) -> generator.Load:
         conversations = self.traffic.of(workload, seed)
         starts = generator.arrivals(len(conversations), rate, seed)
-        return generator.run(url, conversations, starts, workload.concurrency, self.timeout)
+        return generator.run(url, conversations, starts, workload.concurrency, self.timeout, model)
 
 
 def _measurement(
     workload: Workload, load: generator.Load, info: dict[str, Any], rate: float | None
 ) -> Measurement:
     figures, replies = generator.figures(load), load.replies
-    if workload.shares_prefix:
+    if workload.shares_prefix and workload.route == NATIVE:
         figures["prefilled_over_distinct"] = generator.prefilled_over_distinct(load)
     with_media = [reply for reply in replies if reply.request.unread_tokens]
     return Measurement(
         output_throughput=figures.pop("output_throughput"),
-        mean_ttft_ms=figures.pop("mean_ttft_ms"),
-        median_itl_ms=figures.pop("median_itl_ms"),
+        mean_ttft_ms=figures.pop("mean_ttft_ms", None),
+        median_itl_ms=figures.pop("median_itl_ms", None),
         input_tokens=sum(reply.prompt_tokens for reply in replies),
         image_tokens=sum(reply.prompt_tokens - reply.request.text_tokens for reply in with_media),
         output_tokens=sum(reply.output_tokens for reply in replies),

@@ -1,33 +1,54 @@
 """Images and clips, as data URLs. Each seed gives a file that no other seed gives."""
 
-import base64
 import functools
 import io
+import string
+import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image, ImageDraw, ImageOps
 
 from ..errors import BenchError, note
+from ..harness.prompts import data_url
 
 Size = tuple[int, int]
-_STAMP = 16  # pixels of noise, square, that make a photograph new
+_STAMP = 16  # pixels of noise, square, that make a photograph or a page new
 _UNREADABLE = (OSError, ValueError, Image.DecompressionBombError)
 _BLOCK = 32  # pixels of one colour, square, in a clip
+_SHEET = 1024  # pixels of print, square, which a larger image repeats
+_LINE = 32
 
 
-def image(size: Size, seed: Sequence[int], folder: str | None = None) -> str:
-    """A JPEG of noise, or of a photograph in `folder`."""
+def image(size: Size, seed: Sequence[int], folder: str | None = None, text: bool = False) -> str:
+    """A JPEG of a photograph in `folder`, or else of print, or else of noise."""
     random = np.random.default_rng(seed)
-    width, height = (_STAMP, _STAMP) if folder else size
-    picture = Image.fromarray(random.integers(0, 256, (height, width, 3), np.uint8))
+    width, height = (_STAMP, _STAMP) if folder or text else size
+    picture = noise = Image.fromarray(random.integers(0, 256, (height, width, 3), np.uint8))
     if folder:
         paths = photographs(folder)
-        stamp, picture = picture, _fitted(paths[random.integers(len(paths))], size).copy()
-        picture.paste(stamp)
-    picture.save(file := io.BytesIO(), "JPEG", quality=85)
-    return _url("image/jpeg", file)
+        picture = _fitted(paths[random.integers(len(paths))], size).copy()
+    elif text:
+        columns, rows = (random.integers(_SHEET) + np.arange(side) for side in size)
+        page = _sheet().take(rows, 0, mode="wrap").take(columns, 1, mode="wrap")
+        picture = Image.fromarray(page).convert("RGB")
+    if picture is not noise:
+        picture.paste(noise)
+    with tempfile.TemporaryFile() as file:  # Pillow lets other threads run only for a real file.
+        picture.save(file, "JPEG", quality=85)
+        file.seek(0)
+        return data_url("image/jpeg", file.read())
+
+
+@functools.cache
+def _sheet() -> np.ndarray:
+    """Black letters on white, of about 10 points at 200 dpi."""
+    random, sheet = np.random.default_rng(0), Image.new("L", (_SHEET, _SHEET), 255)
+    for top in range(0, _SHEET, _LINE):
+        line = "".join(random.choice([*string.ascii_lowercase, *" " * 6], 90))
+        ImageDraw.Draw(sheet).text((0, top), line, 0, font_size=26)
+    return np.asarray(sheet)
 
 
 def clip(size: Size, seed: Sequence[int], frames: int) -> str:
@@ -41,7 +62,7 @@ def clip(size: Size, seed: Sequence[int], frames: int) -> str:
         stills[-1].putpalette(palette)
     options = {"append_images": stills[1:], "duration": 500, "optimize": False}
     stills[0].save(file := io.BytesIO(), "GIF", save_all=True, **options)
-    return _url("video/gif", file)
+    return data_url("video/gif", file.getvalue())
 
 
 @functools.cache
@@ -72,7 +93,3 @@ def _fitted(path: Path, size: Size) -> Image.Image:
             return ImageOps.fit(ImageOps.exif_transpose(original).convert("RGB"), size)
     except _UNREADABLE as error:
         raise BenchError(f"cannot read the image {path}: {error}") from error
-
-
-def _url(kind: str, file: io.BytesIO) -> str:
-    return f"data:{kind};base64,{base64.b64encode(file.getvalue()).decode()}"

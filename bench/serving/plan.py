@@ -11,7 +11,7 @@ from sglang_mm_resident import _plugin, _switches
 
 from ..errors import BenchError
 from . import media, specs
-from .presets import PRESETS, Workload
+from .presets import CHAT, GREEDY, PRESETS, Workload
 from .results import BASELINE, OURS, Contender, Setup
 
 _NEEDS = {"images": "images", "image_dir": "images", "frames": "frames", "size": "media"}
@@ -26,11 +26,15 @@ def setup_of(args: Namespace, replayed: int = 0) -> Setup:
     for server in servers:
         if unknown := [name for name in server.only if name not in names]:
             raise BenchError(f"{server.name} is limited to {unknown[0]}, which is not in {names}")
-    if args.profile_server not in (None, *(server.name for server in servers)):
+    known = [server.name for server in servers]
+    for workload in workloads:
+        if unknown := [name for name in workload.only if name not in known]:
+            raise BenchError(f"{workload.name} is limited to {unknown[0]}, which is not in {known}")
+    if args.profile_server not in (None, *known):
         raise BenchError(f"--profile-server: no server is named {args.profile_server}")
     return Setup(
         model=str(Path(model).resolve()) if model and Path(model).exists() else model,
-        server_flags=[] if args.stock_url else server_flags(presets, args.server_flags),
+        server_flags=[] if args.ours_url else server_flags(presets, args.server_flags),
         servers=servers,
         workloads=workloads,
         side_by_side=args.side_by_side,
@@ -55,21 +59,30 @@ def _workloads(args: Namespace, replayed: int) -> list[Workload]:
         if _fitting(preset, own) != own:
             raise BenchError(f"preset {name} sends no such media as its settings describe")
         changes = _fitting(preset, shared) | own
-        workload = preset.but(**changes)
+        workload = preset.but(**{"name": _name(name, own)} | changes)
         if name == "replay" and workload.prompts > replayed:
             raise BenchError(f"{args.replay} has {replayed} requests, not {workload.prompts}")
         if workload.image_dir:
             media.photographs(workload.image_dir)
         if workload.share and not any(w.preset == name and not w.paced for w in workloads):
-            workloads.append(workload.but(name=name, share=None))  # it finds stock's capacity
+            unpaced = workload.but(name=_name(name, own), share=None, only=())
+            workloads.append(unpaced)  # it finds stock's capacity
         if workload.paced:
             pace = f"{workload.share * 100:g}%" if workload.share else f"{workload.rate:g}"
             # A limit would hold requests back in the client, where their wait is not timed.
             workload = workload.but(
-                name=own.get("name", f"{name}@{pace}"), concurrency=changes.get("concurrency")
+                name=own.get("name", f"{workload.name}@{pace}"),
+                concurrency=changes.get("concurrency"),
             )
         workloads.append(workload)
-    return workloads
+    # A preset has one route for all its forms and servers, so that their figures compare.
+    chats = {w.preset for w in workloads if args.peers or w.form != GREEDY or not w.stream}
+    return [each.but(route=CHAT) if each.preset in chats else each for each in workloads]
+
+
+def _name(preset: str, own: specs.Changes) -> str:
+    stream = {True: "streamed", False: "unstreamed", None: ""}[own.get("stream")]
+    return "-".join(filter(None, (preset, own.get("form"), stream)))
 
 
 def _fitting(preset: Workload, changes: specs.Changes) -> specs.Changes:
@@ -82,8 +95,12 @@ def _servers(args: Namespace) -> list[Contender]:
         BASELINE: Contender(name=BASELINE, stock=True, url=args.stock_url),
         second: Contender(name=second, stock=args.control, url=args.ours_url),
     }
-    _require_distinct([server.name for server in args.servers], "servers", "Rename one")
-    for server in args.servers:
+    if args.ours_url and not args.stock_url:
+        del servers[BASELINE]
+    further = [*args.servers, *args.peers]
+    reserved = [BASELINE, second] if args.peers else []
+    _require_distinct([*reserved, *(server.name for server in further)], "servers", "Rename one")
+    for server in further:
         if server.name in (BASELINE, OURS) and server.stock != (server.name == BASELINE):
             raise BenchError(f"the name {server.name} is for --{server.name}")
         servers[server.name] = server
@@ -91,7 +108,7 @@ def _servers(args: Namespace) -> list[Contender]:
         name: value
         for name, value in os.environ.items()
         if name.startswith(f"{_switches.PLUGIN.variable}_") and value.strip()
-        if not args.stock_url  # a running server has its own
+        if not args.ours_url  # a running server has its own
     }
     for server in servers.values():
         if not server.stock:

@@ -27,7 +27,8 @@ def draw(results: Results) -> Figure:
 
 
 def _panel(axes: Axes, comparison: Comparison) -> None:
-    label, estimates = comparison.server.name, estimate(comparison.rounds)
+    label = f"{comparison.server.name} / {comparison.baseline.name}"
+    estimates = estimate(comparison.rounds)
     axes.set_title(f"{comparison.workload.name}; rounds: {len(comparison.rounds)}")
     axes.axvline(1, color="#999999", linewidth=1)
     for row, each in enumerate(estimates):
@@ -51,7 +52,7 @@ def _panel(axes: Axes, comparison: Comparison) -> None:
     axes.set_yticks(range(len(estimates)), names)
     axes.set_ylim(len(estimates) - 0.4, -0.5)
     _scale(axes, [ratio for each in estimates for ratio in each.ratios])
-    axes.set_xlabel(f"{label} / stock: single rounds, their mean and its {CONFIDENCE:.0%} interval")
+    axes.set_xlabel(f"{label}: single rounds, their mean and its {CONFIDENCE:.0%} interval")
     axes.spines[["top", "right"]].set_visible(False)
 
 

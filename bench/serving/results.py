@@ -1,6 +1,7 @@
 """What a comparison asks for, and what it finds."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from typing import Annotated, Any
 
 from pydantic import BaseModel, Field
@@ -8,6 +9,7 @@ from pydantic import BaseModel, Field
 from .presets import Workload
 
 BASELINE, OURS = "stock", "ours"
+_SLACK = 0.05  # of the tokens, where equal work need not give equal counts
 # The bounds are far from any real figure, and keep every ratio and mean finite.
 _Figure = Annotated[float, Field(gt=1e-12, lt=1e12)]
 _Count = Annotated[int, Field(ge=0, lt=10**15)]
@@ -22,9 +24,11 @@ class Contender(BaseModel):
     env: dict[str, str] = {}
     only: list[str] = []  # workloads; none means all
     url: str | None = None
+    peer: bool = False  # it need offer only OpenAI's routes
 
     def takes(self, workload: Workload) -> bool:
-        return not self.only or workload.name in self.only
+        wanted = not workload.only or self.name in workload.only
+        return wanted and (not self.only or workload.name in self.only)
 
 
 class Setup(BaseModel):
@@ -32,7 +36,7 @@ class Setup(BaseModel):
 
     model: str | None
     server_flags: list[str]
-    servers: list[Contender] = Field(min_length=2)  # the baseline first
+    servers: list[Contender] = Field(min_length=1)  # the baseline first, if there is one
     workloads: list[Workload] = Field(min_length=1)
     side_by_side: bool = False
     control: bool = False
@@ -42,18 +46,30 @@ class Setup(BaseModel):
     def by_url(self) -> bool:
         return self.servers[0].url is not None
 
+    @property
+    def kept_up(self) -> bool:
+        return self.side_by_side or self.by_url
+
+    def pairs(self) -> list[tuple[Contender, Contender]]:
+        """Each of SGLang's servers with the baseline, and then ours with each peer."""
+        named = {server.name: server for server in self.servers}
+        peers = [server for server in self.servers if server.peer]
+        stock, ours = named.pop(BASELINE, None), named.get(OURS)
+        found = [(server, stock) for server in named.values() if stock and not server.peer]
+        return found + [(ours, peer) for peer in peers if ours]
+
 
 class Measurement(BaseModel):
     """One workload on one server."""
 
     output_throughput: _Figure
-    mean_ttft_ms: _Figure
-    median_itl_ms: _Figure
+    mean_ttft_ms: _Figure | None  # only a stream has these two
+    median_itl_ms: _Figure | None
     input_tokens: _Count
     image_tokens: _Count
     output_tokens: _Count
     model: str
-    sglang: str
+    sglang: str  # empty for a peer
     mm_resident: dict[str, Any] | None
     generator: dict[str, Annotated[float, Field(ge=0, lt=1e12)]]
 
@@ -80,6 +96,7 @@ class Comparison:
 
     workload: Workload
     server: Contender
+    baseline: Contender
     rounds: list[Round]
 
 
@@ -88,6 +105,7 @@ class Results(BaseModel):
     machine: dict[str, str] = {}
     shape: str | None = None  # the weightless shape that the model matched, in older files
     differing_settings: list[str] = []
+    salt: int = 0  # of the generated inputs
     rows: list[Row] = []
 
     def measured(self, workload: Workload, server: str) -> dict[int, Measurement]:
@@ -99,42 +117,41 @@ class Results(BaseModel):
             and not row.fault
         }
 
-    def rounds(self, workload: Workload, server: str, baseline: str = BASELINE) -> list[Round]:
-        pairs = self._pairs(workload, server, baseline)
-        return [pair for pair in pairs if not _unequal_work(workload, pair)]
-
     def comparisons(self) -> list[Comparison]:
-        """Each with the baseline."""
-        return [
-            Comparison(workload, server, rounds)
-            for workload in self.setup.workloads
-            for server in self.setup.servers[1:]
-            if (rounds := self.rounds(workload, server.name))
-        ]
+        kept = (
+            replace(each, rounds=[pair for pair in each.rounds if not _unequal_work(each, pair)])
+            for each in self._paired()
+        )
+        return [each for each in kept if each.rounds]
 
     def faults(self) -> list[str]:
         found = [f"{row.server}: {row.fault}" for row in self.rows if row.fault]
-        for workload in self.setup.workloads:
-            for server in self.setup.servers[1:]:
-                found += [
-                    f"{BASELINE} and {server.name} did different work on {workload.name}: {counts}"
-                    for pair in self._pairs(workload, server.name, BASELINE)
-                    if (counts := _unequal_work(workload, pair))
-                ]
+        for each in self._paired():
+            both = f"{each.baseline.name} and {each.server.name}"
+            found += [
+                f"{both} did different work on {each.workload.name}: {counts}"
+                for pair in each.rounds
+                if (counts := _unequal_work(each, pair))
+            ]
         return list(dict.fromkeys(found))
 
-    def _pairs(self, workload: Workload, server: str, baseline: str) -> list[Round]:
-        first, second = self.measured(workload, baseline), self.measured(workload, server)
-        return [Round(first[seed], second[seed]) for seed in first if seed in second]
+    def _paired(self) -> Iterator[Comparison]:
+        for workload in self.setup.workloads:
+            for server, baseline in self.setup.pairs():
+                first, second = (self.measured(workload, each.name) for each in (baseline, server))
+                rounds = [Round(first[seed], second[seed]) for seed in first if seed in second]
+                yield Comparison(workload, server, baseline, rounds)
 
 
-def _unequal_work(workload: Workload, pair: Round) -> str | None:
-    first, second = pair.baseline, pair.candidate
+def _unequal_work(comparison: Comparison, pair: Round) -> str | None:
+    workload, first, second = comparison.workload, pair.baseline, pair.candidate
     # On Qwen3-VL, stock wraps a clip in two markers that the authors' processor leaves out.
-    slack = 2 * workload.requests if workload.frames or workload.source == "replay" else 0
+    slack: float = 2 * workload.requests if workload.frames or workload.source == "replay" else 0
+    if comparison.baseline.peer:  # it may spell a chat or round an image's size in its own way
+        slack += _SLACK * first.input_tokens
     if abs(first.input_tokens - second.input_tokens) > slack:
         return f"{first.input_tokens} and {second.input_tokens} input tokens"
-    # A replayed request may stop where it likes.
-    if first.output_tokens != second.output_tokens and workload.source != "replay":
+    slack = 0 if workload.fixed_length else _SLACK * first.output_tokens
+    if abs(first.output_tokens - second.output_tokens) > slack and workload.source != "replay":
         return f"{first.output_tokens} and {second.output_tokens} output tokens"
     return None

@@ -2,6 +2,7 @@
 
 import json
 import os
+import secrets
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -11,17 +12,18 @@ from pydantic import ValidationError
 from ..errors import BenchError
 from . import version_1
 from .json_file import read_json
+from .presets import NATIVE
 from .results import Results, Setup
 
 FORMAT = "sglang-mm-resident/serving"
-VERSION = 2
+VERSION = 3
 
 
 def read(path: Path) -> Results:
     document = read_json(path, "is damaged, or is not JSON")
     if not isinstance(document, dict) or document.get("format") != FORMAT:
         raise BenchError(f"{path} is not a results file of bench.serving")
-    if (version := document.get("version")) not in (1, VERSION):
+    if (version := document.get("version")) not in (1, 2, VERSION):
         raise BenchError(
             f"{path} has version {version!r}, and this release reads versions 1 to {VERSION}"
         )
@@ -31,6 +33,11 @@ def read(path: Path) -> Results:
         fault = error.errors()[0]
         place = ".".join(map(str, fault["loc"]))
         raise BenchError(f"{path} is damaged at {place}: {fault['msg']}") from error
+    if version != VERSION:  # These sent all but a replay to SGLang's own route.
+        results.setup.workloads = [
+            each if each.source == "replay" else each.but(route=NATIVE)
+            for each in results.setup.workloads
+        ]
     if damage := _damage(results):
         raise BenchError(f"{path} is damaged: it holds {damage}")
     return results
@@ -69,7 +76,9 @@ def write(path: Path, results: Results) -> None:
 def resume(path: Path, setup: Setup) -> Results:
     """What `path` holds, less the rows to measure again. Empty results if there is no file."""
     if not path.exists():
-        return Results(setup=setup)
+        # A peer's caches cannot be flushed, so it must not have seen the inputs in another run.
+        peers = any(server.peer for server in setup.servers)
+        return Results(setup=setup, salt=secrets.randbits(32) if peers else 0)
     saved = read(path)
     require_same(path, _flat(saved.setup), _flat(setup))
     saved.rows = [row for row in saved.rows if not row.fault]

@@ -25,8 +25,8 @@ def remaining(results: Results, total: int) -> Iterator[tuple[int, Workload, Con
 
 
 def run(results: Results, total: int, path: Path, measure: Measure) -> None:
-    """Side by side, a fault is saved and the rest go on. Otherwise it ends the run."""
-    carry_on, shown = results.setup.side_by_side, set()
+    """On servers that stay up, a fault is saved and the rest go on. Otherwise it ends the run."""
+    carry_on, shown = results.setup.kept_up, set()
     saved = {row.server: row.measurement.mm_resident for row in results.rows if row.measurement}
     for seed, workload, server in remaining(results, total):
         heading = f"Round {seed} of {total}: {server.name}, {workload.name}"
@@ -40,14 +40,15 @@ def run(results: Results, total: int, path: Path, measure: Measure) -> None:
             changes = features.changes(saved[server.name], row.measurement.mm_resident)
             results_file.refuse(path, [f"on {server.name}, {each}" for each in changes])
         results.rows.append(row)
-        if not carry_on and (faults := results.faults()):
+        faults = [fault for fault in results.faults() if fault not in shown]
+        if faults and not carry_on:
             raise BenchError(faults[0])
         results_file.write(path, results)
         if row.measurement:
             note(f"{heading}: {table.brief(row.measurement)}")
-        if row.fault:
-            note(f"{heading}: FAILED{'' if row.fault in shown else f': {row.fault}'}")
-            shown.add(row.fault)
+        if faults or row.fault:
+            note(": ".join([heading, "FAILED", *faults]))
+            shown.update(faults)
 
 
 def _rate(results: Results, workload: Workload) -> float | None:

@@ -4,16 +4,17 @@ import math
 import re
 import shlex
 from argparse import ArgumentTypeError
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from .presets import PRESETS
+from .presets import FORMS, PRESETS
 from .results import Contender
 
 Changes = dict[str, Any]  # to the fields of a Workload
 _SIZES = {"360p": (640, 360), "720p": (1280, 720), "1080p": (1920, 1080), "4k": (3840, 2160)}
+_ON_OFF = ("on", "off")
 _NAME = re.compile(r"\w[\w.@%+-]*")
 
 
@@ -25,10 +26,10 @@ def positive(text: str, least: int = 1) -> int:
 
 def _size(text: str) -> Changes:
     if found := re.fullmatch(r"([1-9]\d{0,3})x([1-9]\d{0,3})", text.lower()):
-        return {"size": (int(found[2]), int(found[1]))}
+        return {"size": (int(found[2]), int(found[1])), "largest": None}
     if text.lower() not in _SIZES:
         raise ArgumentTypeError(f"must be {', '.join(_SIZES)} or HEIGHTxWIDTH")
-    return {"size": _SIZES[text.lower()]}
+    return {"size": _SIZES[text.lower()], "largest": None}
 
 
 def _rate(text: str) -> Changes:
@@ -39,12 +40,27 @@ def _rate(text: str) -> Changes:
     return {"rate": value, "share": None}
 
 
+def _length(text: str) -> Changes:
+    first, dash, last = text.partition("-")
+    least = positive(first, 2)
+    return {"output_tokens": least, "longest_output": positive(last, least) if dash else None}
+
+
+def _one_of(text: str, choices: Collection[str]) -> str:
+    if text not in choices:
+        raise ArgumentTypeError(f"{text!r} is not one of {', '.join(choices)}")
+    return text
+
+
 # Each is a flag for every preset, and a key for one: --preset short:num-prompts=64
 OPTIONS: dict[str, tuple[str, str, Callable[[str], Changes]]] = {
     "num-prompts": ("N", "requests, or conversations", lambda t: {"prompts": positive(t)}),
     "max-concurrency": ("N", "requests in flight", lambda t: {"concurrency": positive(t)}),
     "request-rate": ("RATE", "arrivals a second, or a share of stock's capacity: 80%%", _rate),
-    "output-len": ("N", "tokens in each reply", lambda t: {"output_tokens": positive(t, 2)}),
+    "output-len": ("N", "tokens in each reply, or a range: 16-192", _length),
+    "form": ("FORM", ", ".join(FORMS), lambda t: {"form": _one_of(t, FORMS)}),
+    "stream": ("on|off", "stream the replies", lambda t: {"stream": _one_of(t, _ON_OFF) == "on"}),
+    "only": ("NAME[/NAME]", "measure only these servers", lambda t: {"only": (*t.split("/"),)}),
     "image-count": ("N", "images in each turn", lambda t: {"images": positive(t)}),
     "image-resolution": ("SIZE", "360p, 720p, 1080p, 4k or HEIGHTxWIDTH", _size),
     "image-dir": ("DIR", "your images, for noise", lambda t: {"image_dir": str(Path(t).resolve())}),
@@ -62,8 +78,7 @@ def option(key: str, text: str) -> Changes:
 def preset(text: str) -> tuple[str, Changes]:
     """NAME[:KEY=VALUE,...]"""
     name, _, settings = text.partition(":")
-    if name not in PRESETS:
-        raise ArgumentTypeError(f"{name!r} is not one of {', '.join(PRESETS)}")
+    _one_of(name, PRESETS)
     changes: Changes = {}
     for setting in filter(None, settings.split(",")):
         key, _, value = setting.partition("=")
@@ -86,6 +101,12 @@ def server(text: str, stock: bool) -> Contender:
         del flags[0]
     workloads = list(filter(None, only.split(",")))
     return Contender(name=_name(name), stock=stock, flags=flags, env=env, only=workloads)
+
+
+def peer(text: str) -> Contender:
+    """[NAME=]URL"""
+    name, _, address = text.rpartition("=")
+    return Contender(name=_name(name or "peer"), stock=False, peer=True, url=url(address))
 
 
 def url(text: str) -> str:

@@ -5,7 +5,7 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from .results import Measurement, Results, Round
+from .results import BASELINE, Measurement, Results, Round
 
 CONFIDENCE = 0.95
 _LARGEST_EXPONENT = 700  # math.exp overflows soon after
@@ -16,6 +16,7 @@ class Metric:
     field: str
     name: str
     unit: str
+    column: str
     higher_is_better: bool = False
 
     def of(self, measurement: Measurement) -> float | None:
@@ -23,22 +24,24 @@ class Metric:
 
 
 METRICS = (
-    Metric("output_throughput", "Output throughput", "tokens/s", higher_is_better=True),
-    Metric("mean_ttft_ms", "Mean TTFT", "ms"),
-    Metric("mean_e2e_latency_ms", "Mean time to the end of the reply", "ms"),
+    Metric("output_throughput", "Output throughput", "tokens/s", "tokens/s", higher_is_better=True),
+    Metric("mean_ttft_ms", "Mean TTFT", "ms", "mean TTFT"),
+    Metric("mean_e2e_latency_ms", "Mean time to the end of the reply", "ms", "mean end"),
 )
 # These get no interval and no verdict. A server that stalls every stream to prefill has a short
 # median gap, and a few requests decide the tails.
-LONGEST_GAP = Metric("longest_gap_ms", "Longest gap between tokens", "ms")
-PREFILLED = Metric("prefilled_over_distinct", "Tokens prefilled over distinct tokens", "ratio")
+LONGEST_GAP = Metric("longest_gap_ms", "Longest gap between chunks", "ms", "longest gap")
 DETAILS = (
-    Metric("median_itl_ms", "Median gap between tokens", "ms"),
-    Metric("p99_ttft_ms", "p99 TTFT", "ms"),
-    Metric("p99_itl_ms", "p99 gap between tokens", "ms"),
+    Metric("p99_ttft_ms", "p99 TTFT", "ms", "p99 TTFT"),
+    Metric("median_itl_ms", "Median inter-token latency", "ms", "median ITL"),
+    Metric("p99_itl_ms", "p99 inter-token latency", "ms", "p99 ITL"),
+    Metric("median_gap_ms", "Median gap between chunks", "ms", "median gap"),
+    Metric("p99_gap_ms", "p99 gap between chunks", "ms", "p99 gap"),
     LONGEST_GAP,
-    PREFILLED,
+    Metric("prefilled_over_distinct", "Tokens prefilled over distinct", "ratio", "prefilled"),
+    Metric("gpu_busy", "GPU busy", "share", "GPU busy"),
 )
-REQUESTS = Metric("request_throughput", "Requests", "per s", higher_is_better=True)
+REQUESTS = Metric("request_throughput", "Requests", "per s", "req/s", higher_is_better=True)
 
 
 @dataclass(frozen=True)
@@ -84,7 +87,7 @@ def estimate(rounds: Sequence[Round]) -> list[Estimate]:
     for metric in METRICS:
         baseline = [metric.of(round_.baseline) or 0 for round_ in rounds]
         candidate = [metric.of(round_.candidate) or 0 for round_ in rounds]
-        if not all(baseline + candidate):  # a file of version 1 may lack it
+        if not all(baseline + candidate):  # not streamed, or in a file of version 1
             continue
         ratios = [ours / stock for stock, ours in zip(baseline, candidate, strict=True)]
         means = statistics.geometric_mean(baseline), statistics.geometric_mean(candidate)
@@ -95,7 +98,8 @@ def estimate(rounds: Sequence[Round]) -> list[Estimate]:
 def no_loss(results: Results) -> bool:
     """Ours is measurably worse on no metric; a control finds no difference at all."""
     setup = results.setup
-    ours = [each for each in results.comparisons() if each.server is setup.servers[1]]
+    ours = [each for each in results.comparisons() if each.baseline.name == BASELINE]
+    ours = [each for each in ours if each.server is setup.servers[1]]
     estimates = [found for each in ours for found in estimate(each.rounds)]
     return bool(estimates) and not any(
         each.interval is None or (each.differs and (setup.control or each.gain < 1))
@@ -104,7 +108,7 @@ def no_loss(results: Results) -> bool:
 
 
 def average(metric: Metric, measurements: Sequence[Measurement]) -> float | None:
-    """Over rounds. None if a round lacks the figure, as those of version 1 files may."""
+    """Over rounds. None if a round lacks the figure."""
     figures = [figure for each in measurements if (figure := metric.of(each))]
     if not figures or len(figures) < len(measurements):
         return None

@@ -6,22 +6,21 @@ from collections.abc import Iterator, Sequence
 from tabulate import tabulate
 
 from . import stats
-from .presets import Workload
-from .results import BASELINE, Comparison, Measurement, Results
+from .presets import GREEDY, Workload
+from .results import BASELINE, Comparison, Measurement, Results, Round
 from .stats import CONFIDENCE, DETAILS, METRICS, REQUESTS, Estimate
 
 _LARGE_CHANGE = 0.1
-_COLUMNS = ("req/s", "tokens/s", "mean TTFT", "mean end", "median gap", "p99 TTFT", "p99 gap")
-_OVERVIEW = dict(
-    zip((*_COLUMNS, "longest gap", "prefilled"), (REQUESTS, *METRICS, *DETAILS), strict=True)
-)
+_OVERVIEW = (REQUESTS, *METRICS, *DETAILS)
 
 
 def render(results: Results) -> str:
     setup, comparisons = results.setup, results.comparisons()
     parts = ["\n".join(f"- {name}: {text}" for name, text in _facts(results) if text)]
     pair = comparisons and (len(setup.servers), len(setup.workloads)) == (2, 1)
-    parts.append(_detail(comparisons[0]) if pair else _overview(results))
+    parts.append(_detail(comparisons[0]) if pair else _overview(results, comparisons))
+    if not pair and (peers := [each for each in comparisons if each.baseline.peer]):
+        parts.append(_over_peers(peers))
     if faults := results.faults():
         parts.append("\n".join(f"- FAILED: {fault.splitlines()[0]}" for fault in faults))
     if comparisons:
@@ -30,13 +29,13 @@ def render(results: Results) -> str:
 
 
 def brief(measurement: Measurement) -> str:
-    figures = ((name, metric.of(measurement)) for name, metric in _OVERVIEW.items())
+    figures = ((metric.column, metric.of(measurement)) for metric in _OVERVIEW)
     return ", ".join(f"{name} {_number(figure)}" for name, figure in figures if figure)
 
 
 def _detail(comparison: Comparison) -> str:
-    label, rounds = comparison.server.name, comparison.rounds
-    columns = ["Metric", BASELINE, label, f"{label} / {BASELINE}", f"{CONFIDENCE:.0%} interval"]
+    label, other, rounds = comparison.server.name, comparison.baseline.name, comparison.rounds
+    columns = ["Metric", other, label, f"{label} / {other}", f"{CONFIDENCE:.0%} interval"]
     judged = {each.metric: (_interval(each), each.verdict) for each in stats.estimate(rounds)}
     rows = []
     for metric in (*METRICS, *DETAILS):
@@ -49,24 +48,59 @@ def _detail(comparison: Comparison) -> str:
     return tabulate(rows, [*columns, "Verdict"], "pipe", disable_numparse=True, colalign=alignment)
 
 
-def _overview(results: Results) -> str:
+def _overview(results: Results, comparisons: Sequence[Comparison]) -> str:
     rows = []
     for workload in results.setup.workloads:
         for server in results.setup.servers:
             if not (measured := list(results.measured(workload, server.name).values())):
                 continue
-            cells = {m: _number(stats.average(m, measured)) for m in _OVERVIEW.values()}
-            rounds = results.rounds(workload, server.name) if server.name != BASELINE else []
-            for each in stats.estimate(rounds) if rounds else ():
-                cells[each.metric] += f" ({each.ratio:.2f}x{'*' if each.differs else ''})"
-            rows.append((workload.name, server.name, len(measured), *cells.values()))
+            cells = {m.column: _number(stats.average(m, measured)) for m in _OVERVIEW}
+            for each in comparisons:
+                if (each.workload, each.server, each.baseline.name) == (workload, server, BASELINE):
+                    for found in stats.estimate(each.rounds):
+                        cells[found.metric.column] += f" ({_ratio(found)})"
+            cells["of greedy"] = _number(_share_of_greedy(results, workload, server.name))
+            rows.append(_place(workload, "Server", server.name, len(measured)) | cells)
     if not rows:
         return "Nothing was measured."
-    table = tabulate(
-        rows, ["Workload", "Server", "Rounds", *_OVERVIEW], "pipe", disable_numparse=True
-    )
     legend = f"In brackets, the ratio to stock; * where its {CONFIDENCE:.0%} interval excludes 1."
-    return f"{table}\n\nTimes are in ms; prefilled is over distinct tokens. {legend}"
+    return f"{_markdown(rows)}\n\nTimes are in ms. {legend}"
+
+
+def _over_peers(comparisons: Sequence[Comparison]) -> str:
+    return _markdown(
+        [
+            _place(each.workload, "Ours over", each.baseline.name, len(each.rounds))
+            | dict.fromkeys((metric.column for metric in METRICS), "-")
+            | {found.metric.column: _ratio(found) for found in stats.estimate(each.rounds)}
+            for each in comparisons
+        ]
+    )
+
+
+def _share_of_greedy(results: Results, workload: Workload, server: str) -> float | None:
+    """In tokens a second, of the same load in its greedy form."""
+    for other in results.setup.workloads if workload.form != GREEDY else ():
+        if other == workload.but(form=GREEDY, name=other.name, only=other.only):
+            greedy, own = (results.measured(each, server) for each in (other, workload))
+            if rounds := [Round(greedy[seed], own[seed]) for seed in own if seed in greedy]:
+                return stats.estimate(rounds)[0].ratio
+    return None
+
+
+def _place(workload: Workload, heading: str, server: str, rounds: int) -> dict[str, str]:
+    return {"Workload": workload.name, heading: server, "Rounds": str(rounds)}
+
+
+def _markdown(rows: Sequence[dict[str, str]]) -> str:
+    """Without the columns that no row fills."""
+    columns = [name for name in rows[0] if any(row[name] != "-" for row in rows)]
+    cells = [[row[name] for name in columns] for row in rows]
+    return tabulate(cells, columns, "pipe", disable_numparse=True)
+
+
+def _ratio(estimate: Estimate) -> str:
+    return f"{estimate.ratio:.2f}x{'*' if estimate.differs else ''}"
 
 
 def _number(figure: float | None) -> str:
@@ -78,19 +112,22 @@ def _number(figure: float | None) -> str:
 def _facts(results: Results) -> Iterator[tuple[str, str]]:
     setup, machine = results.setup, results.machine
     measured = [(row, row.measurement) for row in results.rows if row.measurement]
-    model = measured[-1][1].model if measured else str(setup.model)
+    model = next((each.model for _, each in measured if each.sglang), str(setup.model))
     yield "Model", shlex.join([model, *setup.server_flags])
     for workload in setup.workloads:
         runs = [each for row, each in measured if row.workload == workload.name]
         yield "Workload", _workload(workload, runs[-1]) if runs else ""
-    versions = " and ".join(sorted({each.sglang for _, each in measured}))
+    versions = " and ".join(sorted({each.sglang for _, each in measured} - {""}))
     yield "Rounds", versions and f"{len({row.seed for row, _ in measured})}, on SGLang {versions}"
     yield (
         "Client" if setup.by_url else "Machine",
         f"{machine.get('cpu')}; GPU: {machine.get('gpu')}",
     )
     if setup.by_url:
-        yield "Servers", " and ".join(str(s.url) for s in setup.servers) + ", never restarted"
+        yield (
+            "Servers",
+            "".join(f"{s.name} at {s.url}, " for s in setup.servers) + "never restarted",
+        )
     yield "Servers", "side by side, never restarted" if setup.side_by_side else ""
     yield "The servers differ in", ", ".join(results.differing_settings)
     for server in setup.servers:
@@ -113,6 +150,8 @@ def _workload(workload: Workload, last: Measurement) -> str:
         text += f" at concurrency {workload.concurrency}"
     media = f" ({of_media} for the media)" if of_media else ""
     text += f", on average {tokens_in} tokens in{media} and {tokens_out} out"
+    text += f", in the {workload.form} form" * (workload.form != GREEDY)
+    text += ", not streamed" * (not workload.stream)
     return text + (f", images from {workload.image_dir}" if workload.image_dir else "")
 
 
@@ -141,18 +180,19 @@ def _worst(comparisons: Sequence[Comparison]) -> str:
     ours = [(each, found) for each, found in judged if not each.server.stock] or judged
     place, worst = min(ours, key=lambda pair: (pair[1].verdict != "worse", pair[1].gain))
     where = f"{worst.metric.name} of {place.server.name} on {place.workload.name}"
-    return f"Worst figure: {where}, {worst.ratio:.3f} x stock ({worst.verdict})"
+    return f"Worst figure: {where}, {worst.ratio:.3f} x {place.baseline.name} ({worst.verdict})"
 
 
 def _conclusion(comparison: Comparison) -> str:
     label, estimates = comparison.server.name, stats.estimate(comparison.rounds)
     worst = min(estimates, key=lambda each: each.gain)
-    figure = f"Worst figure: {worst.metric.name}, {worst.ratio:.3f} x stock"
+    other = comparison.baseline.name
+    figure = f"Worst figure: {worst.metric.name}, {worst.ratio:.3f} x {other}"
     if worst.interval is None:
         return f"One round gives no interval, and so no verdict.\n{figure}"
     found = [f"{each.metric.name} is {each.verdict}" for each in estimates if each.differs]
     verdict = "; ".join(found) or "no measurable difference"
-    lines = [f"{label.capitalize()} against stock: {verdict}.", f"{figure} ({_interval(worst)})"]
+    lines = [f"{label.capitalize()} against {other}: {verdict}.", f"{figure} ({_interval(worst)})"]
     if blind := [each.metric.name for each in estimates if each.could_hide(_LARGE_CHANGE)]:
         lines.insert(
             0,

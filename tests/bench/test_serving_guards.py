@@ -21,7 +21,7 @@ OURS = Contender(name="ours", stock=False)
 
 
 def load(**second):
-    request = Request("/generate", b"", 64, text_tokens=19, unread_tokens=22)
+    request = Request("/generate", {}, 64, text_tokens=19, unread_tokens=22)
     sound = {"samples": {0: generator.Sample([0.1])}, "prompt_tokens": 23, "output_tokens": 64}
     replies = [generator.Reply(request, **sound), generator.Reply(request, **sound | second)]
     return generator.Load([replies], 1, 0.1)
@@ -68,6 +68,10 @@ def test_every_image_request_must_reach_the_pool_during_the_run():
     guards.check_our_code_ran(IMAGES, OURS, counters(uploaded=50), counters(uploaded=52))
     with pytest.raises(BenchError, match="only 1 of 2"):
         guards.check_our_code_ran(IMAGES, OURS, counters(uploaded=50), counters(uploaded=51))
+    thin = PRESETS["crops"].but(prompts=2)
+    guards.check_our_code_ran(thin, OURS, counters(uploaded=50), counters(uploaded=51))
+    with pytest.raises(BenchError, match="only 0 of 2"):
+        guards.check_our_code_ran(thin, OURS, counters(uploaded=50), counters(uploaded=50))
 
 
 def test_the_moe_kernel_must_have_run_if_only_in_graph_capture():
@@ -199,4 +203,4 @@ def test_a_failed_load_is_blamed_on_a_death_only_if_there_was_one(monkeypatch, d
 def test_a_server_that_never_answers_is_given_up():
     with socket.create_server(("127.0.0.1", 0)) as silent, pytest.raises(generator.Stalled):
         url = f"http://127.0.0.1:{silent.getsockname()[1]}"
-        generator.run(url, [[[Request("/generate", b"")]]], [0], concurrency=1, timeout=0.2)
+        generator.run(url, [[[Request("/generate", {})]]], [0], concurrency=1, timeout=0.2)

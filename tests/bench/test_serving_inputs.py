@@ -10,6 +10,7 @@ import pytest
 from bench.errors import BenchError
 from bench.serving import machine, plan, rounds, sharegpt
 from bench.serving.cli import main, parse
+from bench.serving.presets import CHAT, NATIVE
 from sglang_mm_resident import _switches
 
 MOE, FUSE_KV = _switches.MOE.variable, _switches.FUSE_KV.variable
@@ -59,6 +60,14 @@ def test_a_presets_own_settings_beat_the_flags_and_media_flags_leave_text_alone(
     assert (text.prompts, text.images) == (9, 0)
 
 
+def test_a_preset_has_one_route_for_all_its_forms_and_servers():
+    def routes(*argv):
+        return [each.route for each in setup_of(*URLS, "--preset", "fanout", *argv).workloads]
+
+    assert routes("album:form=json") == [NATIVE, CHAT]
+    assert routes("fanout:stream=off") == routes("album", "--peer-url=127.0.0.1:3") == [CHAT] * 2
+
+
 def test_a_share_of_capacity_brings_the_workload_that_measures_it():
     full, paced = setup_of(*MODEL, "--request-rate", "80%").workloads
     assert (full.name, full.concurrency, full.paced) == ("image-720p", 32, False)
@@ -83,6 +92,7 @@ def test_further_servers_have_their_own_flags_and_environment(monkeypatch):
         (["--stock", "a", "--ours", "a"], "2 servers have the name a"),
         (["--ours", "stock"], "the name stock is for --stock"),
         (["--stock", "tuned:chat"], "limited to chat"),
+        (["--preset", "short:only=ours/vllm"], "short is limited to vllm"),
         (["--preset", "text", "--image-count", "2"], "--image-count means nothing"),
         (["--preset", "short:video-frames=8"], "sends no such media"),
         (["--image-dir", __file__], "is not a folder"),
@@ -124,7 +134,10 @@ def test_switches(monkeypatch):
     ("argv", "cause"),
     [
         ([], "give --model-path"),
-        (URLS[:2], "give both"),
+        (URLS[:2], "need --ours-url"),
+        ([*URLS[2:], "--check"], "need --stock-url"),
+        ([*MODEL, "--preset", "crops:form=beam"], "'beam' is not one of greedy"),
+        ([*MODEL, "--output-len", "9-4"], "at least 9"),
         ([*URLS, "--tp", "2"], "take no SGLang flags: --tp 2"),
         (["--stock-url", "30000"], "must look like"),
         ([*MODEL, "--port=30000"], "leave out --port"),

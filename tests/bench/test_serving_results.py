@@ -49,11 +49,11 @@ def test_a_version_1_file_opens_and_is_plotted(tmp_path, capsys):
     assert path.read_bytes() == VERSION_1.read_bytes()
 
 
-def test_a_version_1_file_loses_nothing_on_its_way_to_version_2(tmp_path):
+def test_a_version_1_file_loses_nothing_on_its_way_to_version_3(tmp_path):
     old = json.loads(VERSION_1.read_text())
     results_file.write(tmp_path / "r.json", results_file.read(VERSION_1))
     new = json.loads((tmp_path / "r.json").read_text())
-    assert (new["version"], new["machine"]) == (2, old["machine"])
+    assert (new["version"], new["machine"]) == (3, old["machine"])
     (workload,) = new["setup"]["workloads"]
     for field in ("preset", "prompts", "concurrency"):
         assert workload[field] == old["setup"][field]
@@ -66,12 +66,20 @@ def test_a_version_1_file_loses_nothing_on_its_way_to_version_2(tmp_path):
         assert all(row["measurement"] == each[sides[row["server"]]] for row in rows)
 
 
+def kept(new, old):
+    """`new`, without the keys that `old` lacks."""
+    if isinstance(old, dict):
+        return {key: kept(new[key], value) for key, value in old.items()}
+    return [kept(*pair) for pair in zip(new, old, strict=True)] if isinstance(old, list) else new
+
+
 def test_a_version_2_file_opens_whole(tmp_path):
     released = VERSION_1.with_name("serving_results_v2.json")
     old = json.loads(released.read_text())
-    old["setup"]["workloads"][0] |= {"questions": 1, "samples": 1}
     results_file.write(tmp_path / "r.json", results_file.read(released))
-    assert json.loads((tmp_path / "r.json").read_text()) == old
+    new = json.loads((tmp_path / "r.json").read_text())
+    assert kept(new, old) == old | {"version": 3}
+    assert new["setup"]["workloads"][0]["route"] == "/generate"
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
@@ -99,7 +107,7 @@ def _set(*place, value):
         (lambda text: "", "is damaged, or is not JSON"),
         (lambda text: "[]", "not a results file"),
         (_set("format", value="other"), "not a results file"),
-        (_set("version", value=3), "has version 3"),
+        (_set("version", value=4), "has version 4"),
         (lambda text: "[" * 100_000, "is damaged, or is not JSON"),
         (_set("rounds", 0, "baseline", "output_throughput", value=1e308), "output_throughput"),
         (_set("rounds", 0, "baseline", "output_throughput", value=5e-324), "output_throughput"),
@@ -247,11 +255,25 @@ def test_a_round_of_unequal_work_counts_for_nothing(tmp_path, field, side_by_sid
     assert results_file.read(tmp_path / "r.json").comparisons() == []
 
 
-@pytest.mark.parametrize(("more", "counts"), [(4, True), (5, False)])
-def test_each_clip_may_differ_by_its_two_markers(tmp_path, more, counts):
-    def measure(server, *rest):
-        return row_of(server, *rest, input_tokens=900 + more * server.stock)
+@pytest.mark.parametrize(
+    ("preset", "second", "field", "slack"),
+    [
+        ("video", "ours", "input_tokens", 4),  # two markers a clip
+        ("json", "ours", "output_tokens", 50),
+        ("varied", "ours", "output_tokens", 0),
+        ("varied", "peer", "output_tokens", 0),
+        ("varied", "peer", "input_tokens", 50),
+    ],
+)
+def test_how_far_equal_work_may_differ(tmp_path, preset, second, field, slack):
+    def counts(more):
+        def measure(server, *rest):
+            return row_of(server, *rest, **{field: 1000 + more * (server.name == "ours")})
 
-    found = example(side_by_side=True, workloads=[PRESETS["video"]])
-    rounds.run(found, 1, tmp_path / "r.json", measure)
-    assert bool(found.comparisons()) == counts
+        found = example(side_by_side=True, workloads=[PRESETS[preset]])
+        if second == "peer":
+            found.setup.servers[0] = Contender(name="peer", stock=False, peer=True)
+        rounds.run(found, 1, tmp_path / "r.json", measure)
+        return bool(found.comparisons())
+
+    assert counts(slack) and not counts(slack + 1)

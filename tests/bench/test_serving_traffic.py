@@ -26,11 +26,16 @@ def traffic(tmp_path_factory):
 
 
 def small(name, **changes):
-    return PRESETS[name].but(prompts=2, size=(56, 56), **changes)
+    return PRESETS[name].but(prompts=2, size=(56, 56), largest=None, **changes)
 
 
 def body(turn):
-    return json.loads(turn[0].payload)
+    return turn[0].body
+
+
+def images(turn):
+    parts = [part for message in body(turn)["messages"] for part in message["content"]]
+    return [part["image_url"]["url"] for part in parts if "image_url" in part]
 
 
 def opened(url):
@@ -41,25 +46,38 @@ def test_requests_repeat_for_a_seed_and_no_image_comes_twice(traffic, tmp_path):
     Image.new("RGB", (90, 70), "red").save(tmp_path / "only.PNG")
     (tmp_path / "._only.PNG").write_text("macOS leaves these")
     workloads = [small("short"), small("single", images=2), small("cpu", image_dir=str(tmp_path))]
+    workloads.append(small("crops"))
     loads = [(each, seed) for each in workloads for seed in (1, 2)]
     loads.append((warm_up_of(workloads[0]), WARM_UP_SEED))
     made = [traffic.of(*each) for each in loads]
-    urls = [url for load in made for (turn,) in load for url in body(turn)["image_data"]]
-    assert len({opened(url).tobytes() for url in urls}) == len(urls) == 18
-    photograph = opened(body(made[4][0][0])["image_data"][0])
+    urls = [url for load in made for (turn,) in load for url in images(turn)]
+    assert len({opened(url).tobytes() for url in urls}) == len(urls) == 22
+    photograph = opened(images(made[4][0][0])[0])
     assert photograph.size == (56, 56)
     assert photograph.getpixel((50, 50)) == pytest.approx((255, 0, 0), abs=3)
     traffic.forget(*loads[0])
     assert traffic.of(*loads[0]) == made[0] != made[1]
 
 
-def test_each_turn_of_a_chat_extends_the_last_by_one_image(traffic):
-    turns, _ = traffic.of(small("chat"), 1)
-    for number, (earlier, later) in enumerate(itertools.pairwise(map(body, turns)), start=2):
-        assert later["text"].startswith(earlier["text"])
-        assert later["image_data"][:-1] == earlier["image_data"]
-        assert later["text"].count("<|image_pad|>") == len(later["image_data"]) == number
-    assert len(turns) == 6
+@pytest.mark.parametrize(("preset", "count"), [("chat", 6), ("agent", 8)])
+def test_each_turn_extends_the_last_by_one_image(traffic, preset, count):
+    turns, _ = traffic.of(small(preset), 1)
+    for earlier, later in itertools.pairwise(turns):
+        assert body(later)["messages"][:-2] == body(earlier)["messages"]
+        assert images(later)[:-1] == images(earlier)
+    assert len(turns) == len({*images(turns[-1])}) == count
+
+
+def test_crops_span_their_ranges_and_every_form_asks_for_the_same_work(traffic):
+    def work(form, seed):
+        turns = [turn for (turn,) in traffic.of(crops.but(name=form, form=form), seed)]
+        return [(*opened(*images(t)).size, body(t)["max_completion_tokens"]) for t in turns]
+
+    crops = PRESETS["crops"].but(prompts=12)
+    first, second = work("greedy", 1), work("greedy", 2)
+    assert work("json", 1) == first != second
+    assert np.array_equal(np.sort(first, 0), np.sort(second, 0))
+    assert np.sort(first, 0)[[0, -1]].tolist() == [[300, 40, 16], [1400, 400, 192]]
 
 
 def test_the_questions_of_an_album_share_its_images_and_nothing_after_them(traffic):
