@@ -17,7 +17,10 @@ LARGEST_JOB = 8 << 30
 # However small, a clip may take seconds. Charging it this much leaves threads for images.
 _LEAST_CLIP = LARGE_BYTES // 16
 # More at once would all end late, while the device waited for the first.
-_LEAST_IMAGE = ORDINARY_BYTES // max(len(os.sched_getaffinity(0)) // 2, 4)
+IMAGES_AT_ONCE = max(len(os.sched_getaffinity(0)) // 2, 4)
+_LEAST_IMAGE = ORDINARY_BYTES // IMAGES_AT_ONCE
+# Images that take this little, such as one of 720p, are decoded with no wait for a lane.
+SMALL_JOB = 16 << 20
 
 
 class Budget:

@@ -1,6 +1,7 @@
 """The front process's cache of decoded media, by a key that names all that decides the result."""
 
 import asyncio
+import contextlib
 import hashlib
 import threading
 from collections.abc import Callable
@@ -16,6 +17,8 @@ from sglang_mm_resident._vision import budget, files
 from sglang_mm_resident._vision.options import Options
 from sglang_mm_resident._vision.recipe import Recipe
 from sglang_mm_resident._vision.tasks import in_thread
+
+_NEVER = threading.Event()
 
 
 @dataclass(frozen=True)
@@ -90,13 +93,25 @@ class Library:
         self._threads, self._share, self._count_decoded = threads, share, count_decoded
         self._budget = budget.Budget()
         self._decodings: dict[bytes, _Decoding] = {}
+        # By a key's first byte. They keep two threads from decoding one small image.
+        self._small_turns = [threading.Lock() for _ in range(256)]
+        self._counting = threading.Lock()
 
     def get(self, key: bytes) -> Media | None:
         return self._cache.get(key)
 
+    def put(self, media: Media) -> None:
+        self._cache.put(media.key, media, media.pixels.nbytes)
+
     def clear(self) -> None:
         old, self._cache = self._cache, self._new_cache()
         self._threads.submit(old.clear)  # freeing this much would hold the event loop
+
+    def load_small(self, unseen: Unseen) -> Media:
+        """In the caller's thread, and outside the budget."""
+        if isinstance(result := self._decode(unseen, _NEVER), Refusal):
+            raise Refusal(result.kind, str(result))
+        return result
 
     async def load(self, unseen: Unseen) -> Media:
         """Requests that bring a file at once share one decoding, which stops when all have left."""
@@ -126,22 +141,25 @@ class Library:
             unseen.header.peak_bytes, unseen.recipe.modality == "video"
         ):
             decoding.started = True
-            result = await in_thread(self._threads, self._decode, unseen, decoding.stop)
-        if isinstance(result, Media):
-            self._count_decoded()
-        return result
+            return await in_thread(self._threads, self._decode, unseen, decoding.stop)
 
     def _decode(self, unseen: Unseen, stop: threading.Event) -> Media | Refusal:
         """A refusal is returned anew: its traceback would keep the full-size picture alive."""
-        cache = self._cache
-        try:
-            with files.reading(unseen.name):
-                if stop.is_set():
-                    raise InterruptedError("its request ended")
-                frames = unseen.header.decode(stop)
-        except Refusal as refusal:
-            return Refusal(refusal.kind, str(refusal))
-        pixels = self._share(frames)
-        media = Media(unseen.key, unseen.recipe, pixels, unseen.tokens, unseen.header.timing)
-        cache.put(unseen.key, media, frames.nbytes)
+        cache, small = self._cache, unseen.header.peak_bytes <= budget.SMALL_JOB
+        small = small and unseen.recipe.modality == "image"
+        with self._small_turns[unseen.key[0]] if small else contextlib.nullcontext():
+            if known := cache.get(unseen.key):
+                return known
+            try:
+                with files.reading(unseen.name):
+                    if stop.is_set():
+                        raise InterruptedError("its request ended")
+                    frames = unseen.header.decode(stop)
+            except Refusal as refusal:
+                return Refusal(refusal.kind, str(refusal))
+            pixels = self._share(frames)
+            media = Media(unseen.key, unseen.recipe, pixels, unseen.tokens, unseen.header.timing)
+            cache.put(unseen.key, media, frames.nbytes)
+        with self._counting:
+            self._count_decoded()
         return media

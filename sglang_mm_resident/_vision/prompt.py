@@ -60,13 +60,13 @@ class Composer:
         if ids and ids[-1] == self._tokens.start:
             opening = self._tokenizer.decode(ids[-1:])
             raise Refusal("placeholders", f"The prompt ends in {opening}, with no media.")
-        tokens, runs = np.array(ids, np.int64), []
+        tokens, runs = np.array([-1, *ids, -1], np.int64), []  # so that every run has two edges
         image, video = tokens == self._tokens.image, tokens == self._tokens.video
-        if ends := self._tokens.clip_ends:
+        if (ends := self._tokens.clip_ends) and ends[0] in ids:
             inside = np.cumsum(tokens == ends[0]) > np.cumsum(tokens == ends[1])
             image, video = image & ~inside, video | image & inside
         for modality, mask, count in (("image", image, images), ("video", video, videos)):
-            edges = np.flatnonzero(np.diff(mask, prepend=0, append=0))
+            edges = np.flatnonzero(mask[1:] != mask[:-1])
             found = len(edges) // 2
             # An expanded clip with captions has a run for each step.
             if found != count and not (modality == "video" and self._caption and found > count > 0):
@@ -172,4 +172,4 @@ class Composer:
 
 
 def _text(position: int, length: int) -> np.ndarray:
-    return np.broadcast_to(np.arange(position, position + length), (3, length))
+    return np.arange(position, position + length)[None].repeat(3, 0)

@@ -24,7 +24,7 @@ from bench.harness.prompts import Image, Video
 from sglang_mm_resident._errors import Refusal
 from sglang_mm_resident._srt import media, status
 from sglang_mm_resident._srt.media import check, downloads, intake, sources
-from sglang_mm_resident._vision import budget, files
+from sglang_mm_resident._vision import budget, files, tasks
 from tests.media.origin import origin, until
 
 PIXELS = 56 * 56 * 3
@@ -50,7 +50,7 @@ def recipes(tmp_path_factory):
 def front(recipes):
     """Makes a front process's intake, and returns the function that sends it a request."""
 
-    def make(**settings):
+    def make(quick=False, **settings):
         usual = {"max_tokens": 9999, "cache_bytes": 1 << 24, "threads": 8, "trusts_hashes": False}
         own = intake.Intake(recipes, **usual | settings)
         stack.callback(own.close)
@@ -58,7 +58,8 @@ def front(recipes):
         async def send(*images, prompt=dict, watch=lambda: asyncio.sleep(0), **fields):
             request = SimpleNamespace(**fields)
             given = sources.of_request(images, request)
-            return await own.load(given, request, own.in_thread(prompt), watch)
+            own_prompt = SimpleNamespace(length=0 if quick else 10**6, read=prompt, lay_out=list)
+            return await own.load(given, request, own_prompt, watch)
 
         return send
 
@@ -105,8 +106,9 @@ def decoded():
     return status.counts["media.decoded"]
 
 
-def test_a_file_is_decoded_once_for_as_long_as_the_cache_has_room(front):
-    send = front(cache_bytes=2 * PIXELS)
+@pytest.mark.parametrize("quick", [False, True])
+def test_a_file_is_decoded_once_for_as_long_as_the_cache_has_room(front, quick):
+    send = front(quick, cache_bytes=2 * PIXELS)
 
     async def scenario():
         (first, again), (second,) = await asyncio.gather(send(png(), png()), send(png()))
@@ -116,6 +118,43 @@ def test_a_file_is_decoded_once_for_as_long_as_the_cache_has_room(front):
             assert decoded() == total
 
     asyncio.run(scenario())
+
+
+def test_a_small_request_takes_one_trip_and_shares_its_decoding(front, decodings):
+    send = front(quick=True)
+
+    async def scenario():
+        decodings.peak = 2
+        with mock.patch.object(tasks, "in_thread", wraps=tasks.in_thread) as trips:
+            waiting = [asyncio.create_task(send(png())) for _ in range(3)]
+            await until(lambda: len(decodings.headers) == 3)
+            decodings.gate.set()
+            await asyncio.gather(*waiting)
+        assert trips.call_count == 3 and decodings.started == [2]
+
+    asyncio.run(scenario())
+
+
+def test_a_small_file_of_a_large_picture_waits_for_room(front, decodings):
+    send = front(quick=True)
+
+    async def scenario():
+        decodings.peak = budget.LARGE_BYTES
+        waiting = [asyncio.create_task(send(png(seed))) for seed in range(2)]
+        await until(lambda: len(decodings.headers) == 2 and decodings.started)
+        await asyncio.sleep(0.05)
+        assert len(decodings.started) == 1
+        decodings.gate.set()
+        assert [len(found) for found in await asyncio.gather(*waiting)] == [1, 1]
+
+    asyncio.run(scenario())
+
+
+def test_a_request_carries_few_pixels_and_shares_more_once(front):
+    send, pages = front(quick=True), [png(seed, (616, 616)) for seed in range(2)]
+    assert [asyncio.run(send(page))[0].pixels.file for page in pages] == [None, None]
+    first, again = ([m.pixels.file for m in asyncio.run(send(*pages, png()))] for _ in range(2))
+    assert first == again and first[0].exists() and first[1].exists() and first[2] is None
 
 
 def test_tenants_share_nothing(front):

@@ -50,11 +50,11 @@ def test_trouble_with_shared_memory_costs_speed_only(shared, trouble, monkeypatc
         )
     elif trouble == "missing":
         monkeypatch.setattr(transport, "FOLDER", tmp_path / "none")
+    before = transport.status.counts["media.sent_inline"]
     pixels = shared.share(FRAMES)
     assert len(files(shared)) == (trouble == "swept")
     for file in files(shared):
         file.unlink()
-    before = transport.status.counts["media.sent_inline"]
     assert np.array_equal(pickle.loads(pickle.dumps(transport._send(None, pixels))), FRAMES)
     assert transport.status.counts["media.sent_inline"] == before + 1
 

@@ -245,7 +245,8 @@ def test_downloads_stop_when_their_client_leaves(server, judge):
 
 
 def test_many_images_arrive_whole(server, judge):
-    images = [Image(*[2 * side(judge)] * 2, seed % 7) for seed in range(70)] + [Image(168, 168)]
+    images = [Image(*[2 * side(judge)] * 2, seed % 7) for seed in range(70)]
+    images += [Image(616, 616, seed) for seed in range(2)]  # too many pixels to carry
     prompt = Prompt(*images, "?")
     batch = {"text": [prompt.text()], "image_data": [[image.url() for image in images]]}
     for reply in generate(server, prompt, 2, sampling={"n": 2}, **batch):

@@ -5,6 +5,7 @@ import functools
 import logging
 import weakref
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import fastapi
@@ -20,13 +21,11 @@ from sglang_mm_resident._srt.media.transport import Outgoing
 from sglang_mm_resident._srt.refusals import counted, require_token_ids
 from sglang_mm_resident._srt.seams import Seam
 from sglang_mm_resident._vision.library import Media
-from sglang_mm_resident._vision.prompt import Composer, Layout, Run
+from sglang_mm_resident._vision.prompt import Composer, Layout
 
 MAX_ITEMS = 4096
 _CACHE_MB = 512
 _THREADS = 32
-# Up to here, laying out a prompt of images is quicker than a trip to a thread is worth.
-_FEW_ITEMS, _FEW_TOKENS = 16, 16384
 
 
 class ResidentProcessor:
@@ -79,34 +78,25 @@ class ResidentProcessor:
         intake, client = self._intake, self.clients.get(getattr(request, "rid", ""))
         if client and client.scope["path"].endswith("/chat/completions"):
             sources.add_chat_options(given, await client.json())
-        prompt = intake.in_thread(self._read_prompt, text, request, given)
-        media = await intake.load(given, request, prompt, functools.partial(_watch, client))
-        ids, runs = prompt.result()
-        few = len(media) <= _FEW_ITEMS and all(one.timing is None for one in media)
-        if few and len(ids) + sum(one.tokens for one in media) <= _FEW_TOKENS:
-            return self._lay_out(ids, runs, media)
-        return await intake.in_thread(self._lay_out, ids, runs, media)
-
-    def _read_prompt(
-        self, prompt: Any, request: Any, given: list[Source]
-    ) -> tuple[list[int], list[Run]]:
         images = sum(source.modality == "image" for source in given)
-        if isinstance(prompt, str):
-            # As in stock, text may give an image expanded to any length, or by an older spelling.
-            tokens, bare = self._stock.mm_tokens, self._composer.spelling["image"]
-            older = prompt.count(bare) < images
-            prompt = tokens.image_token_regex.sub(
-                lambda match: tokens.image_token if older or bare in match[0] else match[0], prompt
-            )
-            special = getattr(request, "embedding_add_special_tokens", None)
-            ids = self._own_tokenizer.encode(prompt, add_special_tokens=special is not False)
-        else:
+        tokenize = functools.partial(self._token_ids, text, request, images)
+        length = 0 if text is None else len(text)
+        prompt = _Prompt(self._composer, tokenize, length, images, len(given) - images)
+        return await intake.load(given, request, prompt, functools.partial(_watch, client))
+
+    def _token_ids(self, prompt: Any, request: Any, images: int) -> list[int]:
+        if not isinstance(prompt, str):
             ids = [] if prompt is None else list(prompt)
             require_token_ids(ids, self._vocabulary)
-        return ids, self._composer.find_runs(ids, images, len(given) - images)
-
-    def _lay_out(self, ids: list[int], runs: list[Run], media: list[Media]) -> Any:
-        return describe(self._composer.compose(ids, runs, media), self._composer.token_ids)
+            return ids
+        # As in stock, text may give an image expanded to any length, or by an older spelling.
+        tokens, bare = self._stock.mm_tokens, self._composer.spelling["image"]
+        older = prompt.count(bare) < images
+        prompt = tokens.image_token_regex.sub(
+            lambda match: tokens.image_token if older or bare in match[0] else match[0], prompt
+        )
+        special = getattr(request, "embedding_add_special_tokens", None)
+        return self._own_tokenizer.encode(prompt, add_special_tokens=special is not False)
 
     def finalize_cache_identities(self, output: Any) -> None:
         """SGLang 1.0.1 would add its processor's settings to each key. Ours hold them already."""
@@ -122,6 +112,23 @@ class ResidentProcessor:
     def shutdown(self) -> None:
         self._stock.shutdown()
         self._intake.close()
+
+
+@dataclass
+class _Prompt:
+    composer: Composer
+    tokenize: Callable[[], list[int]]
+    length: int
+    images: int
+    videos: int
+
+    def read(self) -> None:
+        self._ids = self.tokenize()
+        self._runs = self.composer.find_runs(self._ids, self.images, self.videos)
+
+    def lay_out(self, media: list[Media]) -> Any:
+        layout = self.composer.compose(self._ids, self._runs, media)
+        return describe(layout, self.composer.token_ids)
 
 
 async def _watch(client: Any) -> None:

@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import math
 from collections import defaultdict, deque
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -34,6 +35,13 @@ class Source:
     @property
     def is_remote(self) -> bool:
         return isinstance(self.data, str) and self.data.startswith(("http://", "https://"))
+
+    @property
+    def inline_bytes(self) -> float:
+        """Of an image that came in the request. Reading anything else may take any time."""
+        data = self.data
+        inline = isinstance(data, bytes) or (isinstance(data, str) and data.startswith("data:"))
+        return len(data) if inline and self.modality == "image" and not self.claimed else math.inf
 
     def read(self) -> tuple[Any, str]:
         """Its content, with a digest. Blocks, under SGLang's rules for URLs and paths."""

@@ -1,7 +1,7 @@
 """Pixels reach the schedulers through shared memory that is written once, however often sent.
 
 Each dispatch gets a new hard link to the pixels' file, which SGLang maps and unlinks on receipt.
-So a request's pixels outlive the front's own cache entry.
+So a request's pixels outlive the front's own cache entry. A request of few pixels carries them.
 """
 
 import contextlib
@@ -9,11 +9,12 @@ import fcntl
 import itertools
 import logging
 import os
+import pickle
 import shutil
 import subprocess
 import uuid
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from subprocess import DEVNULL, PIPE
 from typing import IO, Any
@@ -27,7 +28,9 @@ from sglang_mm_resident._srt.seams import Seam
 
 FOLDER = Path("/dev/shm")
 _PREFIX = "sglang_mm_resident"
-# Below this, the calls that share a file cost more than sending its bytes.
+# Up to this much in a request, copying bytes costs both processes less than mapping files does.
+CARRIED_BYTES = 2 << 20
+# However many come together, these are not worth a file each.
 _SMALLEST_SHARED = 64 * 1024
 _INLINE = status.Counter("media.sent_inline", "Items copied through a socket as /dev/shm was full")
 
@@ -47,7 +50,13 @@ class Outgoing(torch.Tensor):
         return torch.from_numpy(array).as_subclass(cls)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return torch.from_numpy, (self.numpy(),)
+        array = self.numpy()
+        data = pickle.PickleBuffer(array.data) if protocol >= 5 else bytearray(array.data)
+        return _arrive, (array.shape, array.dtype.char, data)
+
+
+def _arrive(shape: tuple[int, ...], dtype: str, data: bytearray) -> torch.Tensor:
+    return torch.from_numpy(np.ndarray(shape, dtype, data))
 
 
 class SharedPixels:
@@ -67,19 +76,34 @@ class SharedPixels:
         held.callback(_remove, self._stem, os.getpid())
         self.close = weakref.finalize(self, held.close)
 
+    def keep(self, frames: np.ndarray) -> torch.Tensor:
+        """`frames` as a tensor to send, in a file unless a request could carry them."""
+        return self.share(frames) if frames.nbytes > CARRIED_BYTES else Outgoing.of(frames)
+
     def share(self, frames: np.ndarray) -> torch.Tensor:
         """`frames` as a tensor, whose file goes when the tensor does."""
-        if frames.nbytes >= _SMALLEST_SHARED:
-            path = FOLDER / f"{self._stem}_{next(self._numbers)}"
-            try:
-                pixels = _write(path, frames).as_subclass(Outgoing)
-            except OSError:
-                _unlink(path)
-            else:
-                pixels.file = path
-                weakref.finalize(pixels, _forget, path, os.getpid())
-                return pixels
-        return Outgoing.of(frames)
+        path = FOLDER / f"{self._stem}_{next(self._numbers)}"
+        try:
+            pixels = _write(path, frames).as_subclass(Outgoing)
+        except OSError:
+            _unlink(path)
+            _note_shortage()
+            return Outgoing.of(frames)
+        pixels.file = path
+        weakref.finalize(pixels, _forget, path, os.getpid())
+        return pixels
+
+
+def wanting_files(tensors: Sequence[Any]) -> list[int]:
+    """Which of a request's pixels to share, since together they are too many to carry."""
+    sizes = [0 if tensor.file else tensor.nbytes for tensor in tensors]
+    too_many = sum(sizes) > CARRIED_BYTES
+    return [index for index, size in enumerate(sizes) if too_many and size >= _SMALLEST_SHARED]
+
+
+def _note_shortage() -> None:
+    _INLINE.add()
+    status.log_once(f"{FOLDER} is short of room, so pixels take a slower way", logging.WARNING)
 
 
 def _start_janitor(stem: str) -> IO[bytes]:
@@ -133,8 +157,6 @@ def _send(
 ) -> Any:
     if not isinstance(tensor, Outgoing):
         return original(tensor, precomputed_hash, **options)
-    if tensor.nbytes < _SMALLEST_SHARED:
-        return tensor
     if path := tensor.file:
         link = path.with_name(f"{path.name}_{uuid.uuid4().hex[:12]}")
         with contextlib.suppress(OSError):
@@ -147,8 +169,7 @@ def _send(
             if (unsent := options.get("pending_handles")) is not None:
                 unsent.append(handle)
             return handle
-    _INLINE.add()
-    status.log_once(f"{FOLDER} is short of room, so pixels take a slower way", logging.WARNING)
+        _note_shortage()
     return tensor
 
 

@@ -9,8 +9,10 @@ from sglang_mm_resident._srt.seams import Seam
 
 
 def front_seams() -> list[Seam]:
+    from sglang_mm_resident._srt.requests import overhead  # a scheduler imports no HTTP server
+
     target = "sglang.srt.managers.tokenizer_manager.TokenizerManager._validate_one_request"
-    return [Seam(target, _validate, uses=("obj", "input_ids"))]
+    return [Seam(target, _validate, uses=("obj", "input_ids")), *overhead.seams()]
 
 
 def _validate(
