@@ -3,6 +3,7 @@
 from typing import Literal, NamedTuple
 
 from sglang_mm_resident import _switches
+from sglang_mm_resident._srt.known import STOCK_FIELDS
 from sglang_mm_resident._switches import Switch
 
 # The rules put these words in the reasons that a sound launch may give.
@@ -54,6 +55,7 @@ FEATURES = (
     Feature("mixed", _switches.MIXED, True, (NEEDS_SGLANG_1, opt_in(_switches.MIXED)), True),
     Feature("shared", _switches.SHARED, True, (NEEDS_SGLANG_1,)),
     Feature("shared.decode", _switches.SHARED, passing_causes=("rows",)),
+    Feature("runs", _switches.RUNS, passing_causes=("memory", "rows", *STOCK_FIELDS)),
     Feature("moe", _switches.MOE),
 )
 

@@ -30,7 +30,7 @@ def register() -> None:
         return
     try:
         from sglang_mm_resident._srt.front import launch
-        from sglang_mm_resident._srt.mixed import settings
+        from sglang_mm_resident._srt.steps import settings
 
         settings.register()
         launch.register()

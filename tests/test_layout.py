@@ -10,6 +10,7 @@ OURS = PACKAGE.name
 FORBIDDEN = {
     "kernels": ("sglang.", "bench.", *(f"{OURS}.{n}." for n in ("_state", "_vision", "_srt"))),
     "_state": ("sglang.", "bench.", f"{OURS}._srt."),
+    "_engine": ("sglang.", "bench.", f"{OURS}._srt."),
     "_vision": ("sglang.", "bench.", f"{OURS}._srt."),
     "_families": ("sglang.", "bench.", f"{OURS}._srt."),
     "_srt": ("bench.", f"{OURS}.bench."),

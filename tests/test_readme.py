@@ -2,12 +2,8 @@
 
 import importlib
 import re
-from types import SimpleNamespace
-
-import transformers
 
 from sglang_mm_resident._families import FAMILIES
-from sglang_mm_resident._srt.mixed.rules import has_linear_layers
 from sglang_mm_resident._vision.tower.kinds import KINDS
 
 NEWEST = "1.0.1"
@@ -32,18 +28,13 @@ def tower_kind(model_type):
     return next(filter(None, (kinds.get(base.__module__) for base in model.__mro__)), None)
 
 
-def is_hybrid(model_type):
-    text = transformers.AutoConfig.for_model(model_type).get_text_config()
-    return has_linear_layers(SimpleNamespace(hf_text_config=text))
-
-
 def row(model_type, family):
     served, tower = NEWEST if family.needs_sglang_1 else "Yes", tower_kind(model_type)
     return {
         "Images": served,
         "Video": served if family.clips else "No",
         "Vision tower": "No" if tower is None else served if tower.on_oldest else NEWEST,
-        "Mixed steps": NEWEST if family.needs_sglang_1 or is_hybrid(model_type) else "Yes",
+        "Mixed steps": NEWEST,
         "Shared prefixes": NEWEST,
     }
 

@@ -7,12 +7,19 @@ import pytest
 from bench.harness.versions import NEWEST_VERSION, OLDEST_ENV, OLDEST_VERSION
 
 
-@pytest.mark.parametrize(("version", "env"), [(NEWEST_VERSION, {}), (OLDEST_VERSION, OLDEST_ENV)])
-def test_scheduler_suite(version, env, pytestconfig):
+@pytest.mark.parametrize(
+    ("version", "folder", "env"),
+    [
+        (NEWEST_VERSION, "", {}),
+        (NEWEST_VERSION, "linear", {"RIG": "linear"}),
+        (OLDEST_VERSION, "", OLDEST_ENV),
+    ],
+)
+def test_scheduler_suite(version, folder, env, pytestconfig):
     chosen = pytestconfig.option.keyword
     options = ["-q", "-p", "no:cacheprovider", "-k", chosen]
     done = subprocess.run(
-        [sys.executable, "-m", "pytest", "tests/scheduler", *options],
+        [sys.executable, "-m", "pytest", f"tests/scheduler/{folder}", *options],
         cwd=pytestconfig.rootpath,
         env=os.environ | env,
         capture_output=True,

@@ -8,12 +8,12 @@ from sglang.srt.runtime_context import get_mm, publish
 
 from sglang_mm_resident._families import FAMILIES
 from sglang_mm_resident._features import Verdict
-from sglang_mm_resident._srt import moe, positions, shared
+from sglang_mm_resident._srt import moe, positions
 from sglang_mm_resident._srt.media import rules as media_rules
 from sglang_mm_resident._srt.media.check import why_not_options
 from sglang_mm_resident._srt.media.scheduler import why_not_ahead
-from sglang_mm_resident._srt.mixed import rules as mixed_rules
 from sglang_mm_resident._srt.rotary import rules as rotary_rules
+from sglang_mm_resident._srt.steps import rules as step_rules
 from sglang_mm_resident._srt.tower import rules as tower_rules
 from sglang_mm_resident._switches import FUSE_KV, FUSE_NORM, Switch
 
@@ -34,8 +34,9 @@ def forecast(server_args: Any) -> Forecast:
         **_media(server_args, model),
         **_tower(config, model),
         **_rotary(config, model),
-        "mixed": _verdict(mixed_rules.why_not_resolved(server_args)),
+        "mixed": _verdict(step_rules.why_not_mixed_resolved(server_args)),
         **_shared(config),
+        "runs": _verdict(step_rules.why_no_runs(server_args), model="has plain attention"),
         "moe": _moe(model),
     }
     for name in verdicts:
@@ -105,9 +106,9 @@ def _rotary(config: Any, model: Any) -> Verdicts:
 
 
 def _shared(config: Any) -> Verdicts:
-    if reason := shared.why_not(config):
+    if reason := step_rules.why_not_shared(config):
         return dict.fromkeys(("shared", "shared.decode"), _verdict(reason))
-    from sglang_mm_resident._srt.shared import attention  # only SGLang 1.0.1 can import it
+    from sglang_mm_resident._srt.steps import attention  # only SGLang 1.0.1 can import it
 
     reason = attention.why_not(config, overrides.attention_backends_of(config)[1], config.device)
     decode = _verdict(reason, model="has a plain KV cache, and heads that our kernel takes")

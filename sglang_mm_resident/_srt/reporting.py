@@ -8,8 +8,8 @@ from sglang.srt.runtime_context import get_parallel
 
 from sglang_mm_resident import __version__
 from sglang_mm_resident._srt import metrics, status
-from sglang_mm_resident._srt.positions.admission import pool_of
 from sglang_mm_resident._srt.seams import Seam
+from sglang_mm_resident._state.deltas import pool_of
 
 logger = logging.getLogger(__name__)
 

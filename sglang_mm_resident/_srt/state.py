@@ -18,6 +18,9 @@ class WorkerState:
     def get(self, kind: type[Part]) -> Part | None:
         return self._parts.get(kind)
 
+    def __getitem__(self, kind: type[Part]) -> Part:
+        return self._parts[kind]
+
 
 # Many of SGLang's functions that we hook are given nothing that leads to the model runner.
 STATE = WorkerState()

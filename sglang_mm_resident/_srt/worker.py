@@ -7,19 +7,18 @@ from sglang.srt.model_executor.model_runner import ModelRunner
 from sglang_mm_resident._srt import (
     fixes,
     media,
-    mixed,
     moe,
     positions,
     reporting,
     rotary,
-    shared,
+    steps,
     tower,
 )
 from sglang_mm_resident._srt.fixes import compiled_rope_table
 from sglang_mm_resident._srt.seams import Seam, require
 
 # Each has `seams()` and `prepare(runner)`.
-FEATURES = (positions, compiled_rope_table, rotary, mixed, moe, tower, media, shared, fixes)
+FEATURES = (positions, compiled_rope_table, rotary, moe, tower, media, steps, fixes)
 
 
 class ResidentModelRunner(ModelRunner):

@@ -1,6 +1,8 @@
 """Each request slot's MRoPE delta, resident on the device, and the positions that follow."""
 
 from collections.abc import Sequence
+from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -25,6 +27,8 @@ class DeltaPool:
         self.deltas = torch.zeros(num_slots, dtype=torch.int64, device=device)
         self.backend = backend_name(self.deltas)
         self.uploaded = 0
+        # Slots whose generated tokens follow a table, not a delta (GLM-Image).
+        self.tabled_slots: set[int] = set()
         self._nonzero: dict[int, int] = {}
         self._owners: list[object] = [None] * num_slots
         self._pending: dict[int, int] = {}
@@ -96,3 +100,11 @@ class DeltaPool:
         if pending:
             self.deltas.index_copy_(0, *sent.unbind())
         return given[0] if given else None
+
+
+# By request table. A draft model shares the target's.
+POOLS: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
+
+
+def pool_of(table: Any) -> Any:
+    return POOLS.get(table)

@@ -8,13 +8,21 @@ import pytest
 import torch
 import zmq
 
+from bench.harness.versions import NEWEST_VERSION
 from sglang_mm_resident import _plugin, _switches
 
 DEVICE_FLAGS = [] if torch.cuda.is_available() else ["--device", "cpu"]
 os.environ[_switches.PLUGIN.variable] = "1"
-os.environ[_switches.MIXED.variable] = "1"
+os.environ[_switches.MIXED.variable] = os.environ[_switches.RUNS.variable] = "1"
 os.environ[_switches.ROTARY.variable] = "0"  # slow to interpret, and not under test here
 _plugin.choose_platform(DEVICE_FLAGS)
+
+# A process holds one scheduler, so the tests in linear/ get their own, with RIG=linear.
+LINEAR = """qwen3.5 --page-size 16 --mamba-track-interval 64 --max-mamba-cache-size 64
+    --chunked-prefill-size 512 --cuda-graph-max-bs-prefill 200"""
+collect_ignore = [] if os.environ.get("RIG") == "linear" else ["linear"]
+if version("sglang") != NEWEST_VERSION:
+    collect_ignore.append("steps")  # tests/check shows that those features are off there
 
 
 @pytest.fixture(scope="session")
@@ -25,7 +33,9 @@ def started(tmp_path_factory):
 
     launch.require_worker_seams()
     try:
-        yield Rig(checkpoint.build(tmp_path_factory.mktemp("model")), DEVICE_FLAGS)
+        family, *flags = LINEAR.split() if os.environ.get("RIG") == "linear" else ["qwen2.5-vl"]
+        model = checkpoint.build(tmp_path_factory.mktemp("model"), family)
+        yield Rig(model, [*DEVICE_FLAGS, *flags])
     finally:
         gc.unfreeze()  # or `get_objects` would skip the sockets
         # After a failed start, ZeroMQ would wait at exit for sockets that nobody closes.

@@ -1,5 +1,6 @@
 """Steps a real Scheduler by hand, and checks every forward's positions against the formula."""
 
+import contextlib
 import copy
 import itertools
 import random
@@ -13,23 +14,28 @@ from sglang.srt.managers.io_struct import (
     PauseGenerationReqInput,
 )
 from sglang.srt.managers.schedule_batch import Req
-from sglang.srt.managers.scheduler import Scheduler
+from sglang.srt.managers.scheduler import Scheduler, dispatch_event_loop
 from sglang.srt.model_executor import forward_batch_info
 from sglang.srt.model_executor.forward_batch_info import ForwardMode
 from sglang.srt.runtime_context import SpawnRanks, publish
 from sglang.srt.sampling.sampling_params import SamplingParams
 from sglang.srt.server_args import PortArgs, prepare_server_args
 
+from sglang_mm_resident._engine.runner import Runner
 from sglang_mm_resident._srt import status
-from sglang_mm_resident._srt.compat import MultimodalInputs
-from sglang_mm_resident._srt.positions.admission import RequestPool, pool_of
+from sglang_mm_resident._srt.compat import IS_1, MultimodalInputs
+from sglang_mm_resident._srt.positions.admission import RequestPool
+from sglang_mm_resident._srt.state import STATE
+from sglang_mm_resident._state.deltas import pool_of
 from sglang_mm_resident.kernels._positions import op
 from tests.scheduler import formula
 
 CHUNK = 32
 SLOTS = 12
 FLAGS = [
-    *("--chunked-prefill-size", str(CHUNK), "--disable-overlap-schedule"),
+    *("--chunked-prefill-size", str(CHUNK)),
+    # The older overlap loop forgets its queue of results on entry, so it cannot go turn by turn.
+    *([] if IS_1 else ["--disable-overlap-schedule"]),
     *("--max-running-requests", str(SLOTS), "--max-total-tokens", "4096", "--log-level", "error"),
 ]
 
@@ -44,14 +50,18 @@ def media(parts):
 
 
 class Rig:
-    def __init__(self, model, device_flags):
-        args = prepare_server_args(["--model-path", str(model), *device_flags, *FLAGS])
+    def __init__(self, model, flags):
+        args = prepare_server_args(["--model-path", str(model), *FLAGS, *flags])
         args.resolve_once()
         publish(args, role="scheduler", ranks=SpawnRanks(world_rank=0, dp_rank=None, gpu_id=0))
         self.scheduler = Scheduler(args, PortArgs.init_new(args))
         self.runner = self.scheduler.tp_worker.model_runner
         self.table = self.runner.req_to_token_pool
         self.device = self.table.req_to_token.device
+        self.scheduler._war_barrier_enabled = self.device.type == "cuda"
+        self.ours = STATE.get(Runner) or Runner()
+        self._clock = self.ours.clock
+        self.lag = int(IS_1)  # the steps whose results are not in yet
         self.expected = {}
         self.forwards = []
         self._names = map(str, itertools.count())
@@ -68,20 +78,23 @@ class Rig:
         self.drain()
         self.forwards.clear()
 
-    def reset(self, backend):
+    def reset(self, backend, runs=False):
         self.clear()
+        self.ours.clock = self._clock if runs else None
         status.counts.clear()
         with mock.patch("sglang_mm_resident._state.deltas.backend_name", return_value=backend):
             RequestPool(self.table)
         op.uses_triton = lambda _: backend == "triton"
 
-    def request(self, *parts, new_tokens=4, tokens=None, **options):
+    def request(self, *parts, new_tokens=4, tokens=None, sampling=(), **options):
         length = len(formula.prompt_positions(parts))
         ids = array("q", tokens or self._random.choices(range(256), k=length))
-        sampling = SamplingParams(max_new_tokens=new_tokens, temperature=0, ignore_eos=True)
-        sampling.normalize(None)
+        greedy = {"max_new_tokens": new_tokens, "temperature": 0, "ignore_eos": True}
+        sampling = SamplingParams(**greedy | dict(sampling))
+        sampling.normalize(self.scheduler.tokenizer)
         req = Req(next(self._names), "", ids, sampling, vocab_size=256 + 8, **options)
         req.multimodal_inputs, req.logprob_start_len = media(parts), -1
+        req.tokenizer = self.scheduler.tokenizer
         self.expected[req.rid] = lambda index: formula.position(parts, index)
         return req
 
@@ -93,19 +106,26 @@ class Rig:
         return self.submit(self.request(*parts, **options))
 
     def step(self):
+        """One turn of SGLang's own loop. Under overlap, the next turn takes in its results."""
         scheduler = self.scheduler
-        plan = scheduler.get_next_batch_to_run(
-            running_batch=scheduler.running_batch, last_batch=scheduler.last_batch
-        )
-        scheduler.running_batch, batch = plan.running_batch, plan.batch_to_run
-        if batch:
-            scheduler.process_batch_result(batch, scheduler.run_batch(batch))
-        scheduler.last_batch = batch
-        return batch
+        turns = mock.Mock(side_effect=[None, StopIteration])
+        with (
+            mock.patch.object(scheduler, "process_input_requests", turns),
+            scheduler.device_module.StreamContext(getattr(scheduler, "schedule_stream", None)),
+            contextlib.suppress(StopIteration),
+        ):
+            dispatch_event_loop(scheduler)
+        return scheduler.last_batch
 
     def drain(self):
-        while self.step():
+        while self.step() or self.step():
             pass
+
+    def until_cached(self, reqs):
+        """Steps until all decode, and the prefix cache has their prompts."""
+        while not all(req.output_ids for req in reqs):
+            self.step()
+        return reqs
 
     def decoding(self, *prompts):
         """Admit the prompts, and return the batch once it decodes them all."""
@@ -142,7 +162,7 @@ class Rig:
             batch, runner or self.runner, return_hidden_states_before_norm=False, **options
         )
 
-    def check(self, forward, widths):
+    def check(self, forward, widths, idle=()):
         owners = [rid for rid, n in zip(forward.rids, widths, strict=True) for _ in range(n)]
         indices = forward.positions.tolist()
         got = [tuple(column) for column in forward.mrope_positions.T.tolist()]
@@ -150,7 +170,7 @@ class Rig:
         assert forward.mrope_positions.is_contiguous()
         assert len(got) == len(indices) >= len(owners)
         for rid, index, position in zip(owners, indices, got, strict=False):
-            if rid in self.expected:
+            if rid in self.expected and rid not in idle:
                 assert position == self.expected[rid](index), (forward.forward_mode, rid, index)
 
     def _checked_forward(self, forward_batch, *args, **kwargs):
@@ -158,6 +178,10 @@ class Rig:
         widths = forward_batch.extend_seq_lens_cpu or [1] * len(ends)
         linear = [i for end, n in zip(ends, widths, strict=True) for i in range(end - n, end)]
         assert forward_batch.positions.tolist() == linear  # attention and the KV cache use these
-        self.check(forward_batch, widths)
+        # A row that idles through the end of a run writes to nobody's slot.
+        idle = (
+            forward_batch.forward_mode.is_decode() and (forward_batch.out_cache_loc == 0).tolist()
+        )
+        self.check(forward_batch, widths, set(itertools.compress(forward_batch.rids, idle or ())))
         self.forwards.append(forward_batch)
         return self._forward(forward_batch, *args, **kwargs)

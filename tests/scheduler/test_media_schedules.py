@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from sglang.srt.managers import mm_schedule
+from sglang.srt.managers import io_struct, mm_schedule
 from sglang.srt.managers.schedule_batch import Req
 from sglang.srt.sampling.sampling_params import SamplingParams
 
@@ -15,6 +15,7 @@ from bench.harness.judge import Judge
 from bench.harness.prompts import Image, Prompt, Video
 from sglang_mm_resident._errors import LaunchError
 from sglang_mm_resident._srt import compat, status
+from sglang_mm_resident._srt.fixes import embedding_flush
 from sglang_mm_resident._srt.media import check, scheduler
 from sglang_mm_resident._srt.media.processor import describe
 from sglang_mm_resident._srt.state import STATE
@@ -260,3 +261,42 @@ def test_a_miss_never_waits_for_the_gpu(rig, front, vision):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert len(rows) == 12 and item.feature.is_cpu
+
+
+def stored(rig, front, vision):
+    assert rig.scheduler.flush_cache()
+    submit(rig, "stored", front.output(Prompt("stored", MEDIA[3], "?")))
+    rig.step()
+    assert vision.store.bytes
+    return vision.store.bytes
+
+
+def test_a_refused_flush_changes_nothing(rig, front, vision):
+    held = stored(rig, front, vision)
+    assert not vision.advance(pieces_in(vision, front, Prompt(MEDIA[2], "?")), 0.1)
+    assert not rig.scheduler.flush_cache()
+    assert vision.store.bytes == held and vision._paused
+
+
+def test_the_end_of_an_update_from_a_peer_empties_the_store(rig, front, vision):
+    ways = {"update_weights_from_disk", "update_weights_from_ipc", "end_weight_update"}
+    assert ways < set(embedding_flush.ways_to_update())
+    updater = rig.scheduler.weight_updater
+    assert updater.begin_weight_update(io_struct.BeginWeightUpdateReqInput()).success
+    stored(rig, front, vision)
+    rig.drain()
+    assert updater.end_weight_update(io_struct.EndWeightUpdateReqInput()).success
+    assert vision.store.bytes == 0
+
+
+def test_sleep_releases_what_we_hold(rig, front, vision):
+    stored(rig, front, vision)
+    rig.drain()
+    assert status.counts["tower.table_bytes"]
+    updater, tags = rig.scheduler.weight_updater, ["cuda_graph"]
+    updater.release_memory_occupation(io_struct.ReleaseMemoryOccupationReqInput(tags=tags))
+    assert vision.store.bytes == status.counts["tower.table_bytes"] == 0
+    updater.resume_memory_occupation(io_struct.ResumeMemoryOccupationReqInput(tags=tags))
+    req = submit(rig, "awake", front.output(prompt := Prompt("awake", MEDIA[3], "?")))
+    rig.drain()
+    assert_right(front, prompt, req)

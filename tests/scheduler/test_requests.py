@@ -59,7 +59,7 @@ def test_repeated_retraction_after_a_final_image_grows_no_table(rig):
     """Stock would go on from the image's time axis, which is behind its other two."""
     req = rig.admit(4, Grid(1, 3, 3), new_tokens=20)
     for generated in (5, 9):
-        while len(req.output_ids) < generated:
+        while len(req.output_ids) + rig.lag < generated:
             rig.step()
         rig.retract_all()
         assert req.is_retracted
@@ -146,7 +146,7 @@ def test_media_without_positions_is_served_as_text(rig):
 
 def test_rl_on_policy_target_is_left_to_stock(rig, monkeypatch, caplog):
     batch = rig.decoding(SMALL_IMAGE)
-    monkeypatch.delitem(admission._pools, rig.table)
+    monkeypatch.delitem(admission.POOLS, rig.table)
     get_context().override("test", rl_on_policy_target="fsdp")
     try:
         with caplog.at_level(logging.INFO, "sglang_mm_resident"):

@@ -16,7 +16,7 @@ from sglang_mm_resident._srt.fixes import update_flush
 def lagging(started):
     """The last request has had its reply, and its prefix is in the cache."""
     started.reset("torch")
-    request = started.admit(20, new_tokens=2)
+    request = started.admit(20, new_tokens=9, sampling={"ignore_eos": False, "stop_regex": "(?s)."})
     while not request.finished():
         started.step()
     assert started.scheduler.tree_cache.evictable_size() > 0

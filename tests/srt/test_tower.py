@@ -4,6 +4,7 @@ import contextlib
 import inspect
 import pkgutil
 import types
+import weakref
 from collections import defaultdict
 
 import pytest
@@ -288,6 +289,16 @@ def test_a_subclass_with_other_layers_is_left_to_stock():
     tower.__class__ = type("Later", (type(tower),), own)
     serve(tower)
     assert report()["reason"].startswith("Later has")
+
+
+def test_released_graphs_free_their_buffers_and_come_back():
+    source, tower = build("qwen3-vl")
+    serve(tower)
+    ours = STATE[Towers][tower]
+    buffers = [weakref.ref(graph.patches) for graph in ours.graphs._graphs.values()]
+    ours.release()
+    assert buffers and all(buffer() is None for buffer in buffers)
+    assert error(source, tower, [[1, 4, 6]]) < ERROR and report()["graph_replays"] == 1
 
 
 def test_a_graph_that_replays_nothing_stops_the_launch(monkeypatch):

@@ -11,12 +11,13 @@ def seams() -> list[Seam]:
         draft_media,
         embedding_flush,
         glm_ocr_merger,
+        pooled_positions,
         prefill_deepstack,
         video_frame_attention,
     )
 
-    fixes = draft_media, embedding_flush, glm_ocr_merger, prefill_deepstack, video_frame_attention
-    return [seam for fix in fixes for seam in fix.seams()]
+    fixes = draft_media, embedding_flush, glm_ocr_merger, pooled_positions, prefill_deepstack
+    return [seam for fix in (*fixes, video_frame_attention) for seam in fix.seams()]
 
 
 def prepare(runner: Any) -> None:

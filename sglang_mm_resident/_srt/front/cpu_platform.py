@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from sglang.srt import platforms
 from sglang.srt.platforms.cpu import CpuDeviceMixin
@@ -37,6 +38,16 @@ def _add_shared_expert(
     routed += torch.sigmoid(x @ gate)[:, None] * shared
 
 
+def _sample_with_seeds(
+    logprobs: torch.Tensor, seeds: torch.Tensor, positions: torch.Tensor
+) -> torch.Tensor:
+    """SGLang's own needs Intel's build. Here too, a draw depends on its seed and position alone."""
+    keys = zip(seeds.tolist(), positions.tolist(), strict=True)
+    draws = (np.random.default_rng([seed % 2**64, position]) for seed, position in keys)
+    noise = np.stack([draw.gumbel(size=logprobs.shape[1]) for draw in draws])
+    return (logprobs + torch.from_numpy(noise)).argmax(1, keepdim=True)
+
+
 class TorchCpuPlatform(CpuDeviceMixin, SRTPlatform):
     # The in-tree CPU value would select Intel's kernels, which the wheel does not ship.
     _enum = PlatformEnum.OOT
@@ -45,6 +56,7 @@ class TorchCpuPlatform(CpuDeviceMixin, SRTPlatform):
         super().__init__()
         # SGLang pins video frames without asking the platform, which raises where there is no GPU.
         torch.Tensor.pin_memory = lambda tensor, *_: tensor  # type: ignore[method-assign]
+        torch.cuda.synchronize = lambda device=None: None  # as does its wait before it sleeps
 
     def apply_server_args_defaults(self, server_args: Any) -> None:
         for name, value in _DEFAULTS.items():
@@ -60,10 +72,12 @@ class TorchCpuPlatform(CpuDeviceMixin, SRTPlatform):
     def post_load_model(self, model: torch.nn.Module) -> None:
         """Fill the gaps that SGLang leaves off the GPU. Their modules import this one."""
         from sglang.srt.distributed import parallel_state
+        from sglang.srt.layers import sampler
         from sglang.srt.layers.attention.torch_native_backend import TorchNativeAttnBackend
         from sglang.srt.layers.dp_attention import is_dp_attention_enabled
         from sglang.srt.runtime_context import get_disagg
 
+        sampler.multinomial_with_seed = _sample_with_seeds
         # DP attention and LoRA ask for pinned memory too.
         for name in ("tensor", "empty", "zeros"):
             setattr(torch, name, _never_pinned(getattr(torch, name)))

@@ -9,6 +9,7 @@ from sglang_mm_resident._features import IGNORES_DELTA, NO_MROPE
 from sglang_mm_resident._srt import status
 from sglang_mm_resident._srt.positions import admission, check, dspark, forward_batch, table_end
 from sglang_mm_resident._srt.seams import Seam
+from sglang_mm_resident._state.deltas import pool_of
 from sglang_mm_resident.kernels._backend import backend_name
 
 logger = logging.getLogger(__name__)
@@ -27,7 +28,7 @@ def prepare(runner: Any) -> None:
         logger.info("mm_resident: this %s runs on stock positions: %s", role, reason)
         if not runner.is_draft_worker:
             status.facts["positions.reason"] = reason
-    elif admission.pool_of(table) is None:
+    elif pool_of(table) is None:
         pool = admission.RequestPool(table)
         check.check(len(pool.deltas), pool.deltas.device)
         status.facts["active"] = True

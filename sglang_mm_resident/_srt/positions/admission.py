@@ -1,7 +1,6 @@
 """Reads a request's delta and prompt positions when it takes a slot."""
 
 import math
-import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -10,9 +9,7 @@ from sglang.srt.managers.schedule_batch import ScheduleBatch
 
 from sglang_mm_resident._srt import status
 from sglang_mm_resident._srt.seams import Seam
-from sglang_mm_resident._state.deltas import DeltaPool, PromptSpans
-
-_pools: "weakref.WeakKeyDictionary[Any, RequestPool]" = weakref.WeakKeyDictionary()
+from sglang_mm_resident._state.deltas import POOLS, DeltaPool, PromptSpans, pool_of
 
 
 class RequestPool(DeltaPool):
@@ -24,9 +21,7 @@ class RequestPool(DeltaPool):
 
     def __init__(self, table: Any) -> None:
         super().__init__(table.req_to_token.shape[0], table.req_to_token.device)
-        _pools[table] = self
-        # Slots whose generated tokens follow a table, not a delta (GLM-Image).
-        self.tabled_slots: set[int] = set()
+        POOLS[table] = self
         self.last_prefill: tuple[object, torch.Tensor | None] = (None, None)
 
     def admit_request(self, req: Any) -> None:
@@ -82,10 +77,6 @@ class RequestPool(DeltaPool):
                 status.log_once("this model precomputes its decode positions; stock serves them")
 
 
-def pool_of(table: Any) -> RequestPool | None:
-    return _pools.get(table)
-
-
 def delta_of(mm: Any) -> int:
     if mm is None or (tensor := mm.mrope_position_delta) is None:
         return 0
@@ -118,7 +109,7 @@ def _keep_prompt_table(
     original: Callable[..., torch.Tensor], mrope_positions: torch.Tensor, output_ids_len: int
 ) -> torch.Tensor:
     """Stock appends the output's positions at every retraction; the delta already gives them."""
-    return mrope_positions if _pools else original(mrope_positions, output_ids_len)
+    return mrope_positions if POOLS else original(mrope_positions, output_ids_len)
 
 
 def seams() -> list[Seam]:

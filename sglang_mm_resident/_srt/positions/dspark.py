@@ -6,8 +6,9 @@ from typing import Any
 import torch
 
 from sglang_mm_resident._srt import compat
-from sglang_mm_resident._srt.positions.admission import delta_of, pool_of
+from sglang_mm_resident._srt.positions.admission import delta_of
 from sglang_mm_resident._srt.seams import Seam
+from sglang_mm_resident._state.deltas import pool_of
 
 
 def _dspark_prefill_positions(

@@ -7,9 +7,9 @@ from sglang.srt.managers.schedule_batch import ScheduleBatch
 from sglang.srt.model_executor.forward_batch_info import ForwardBatch, ForwardMode
 
 from sglang_mm_resident._srt import compat
-from sglang_mm_resident._srt.positions.admission import pool_of
 from sglang_mm_resident._srt.seams import Seam
 from sglang_mm_resident._srt.status import Labelled
+from sglang_mm_resident._state.deltas import pool_of
 
 _SERVED = Labelled("steps_by_mode", "Steps whose positions came from the pool")
 _LEFT_TO_STOCK = Labelled("stock_steps_by_mode", "Steps whose positions came from stock code")

@@ -86,7 +86,7 @@ class Graphs:
 
     def run(self, patches: torch.Tensor, tables: Tables, room: Room) -> list[torch.Tensor]:
         # A weight update writes in place, which a graph follows. This is for any that does not.
-        if self._addresses() != self._captured_addresses:
+        if not self._graphs or self._addresses() != self._captured_addresses:
             self._capture()
         graph = self._graphs[room]
         graph.tables.buffer.copy_(tables.buffer)
@@ -94,12 +94,15 @@ class Graphs:
         graph.replay()
         return graph.levels
 
+    def release(self) -> None:
+        self._graphs: dict[Room, _Graph] = {}
+
     def _addresses(self) -> list[int]:
         return [owned[name].data_ptr() for owned, name in self._weights]
 
     def _capture(self) -> None:
         forward, device, tiling = self._forward, self._forward.device, self._forward.parts.tiling
-        self._graphs: dict[Room, _Graph] = {}
+        self.release()
         blank = functools.partial(build, tiling, ((tiling.merge,) * 2,), device=device)
         smallest, buffer = blank(self._rooms[0]), blank(self._rooms[-1]).buffer
         blanks = [blank(room, into=buffer) for room in self._rooms]

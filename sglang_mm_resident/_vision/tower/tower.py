@@ -47,6 +47,13 @@ class Tower:
         for levels in self.forward.by_block(patches, tables):
             yield self._joined(levels, tables, len(patches)) if levels else nothing
 
+    def release(self) -> None:
+        """Frees the device's memory. The next call takes what it needs again."""
+        self._tables = TableCache(self._tiling, self.forward.device)
+        self._counters.table_bytes(0)
+        if self.graphs:
+            self.graphs.release()
+
     def block_work(self, tokens: int) -> list[float]:
         """Each block's arithmetic on one frame. A token of a small image comes to 1 in all."""
         parts = self.forward.parts

@@ -1,0 +1,99 @@
+"""The runner: the one object that knows the step being launched, and takes those that follow it."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+import torch
+
+from sglang_mm_resident._engine.clock import Clock
+from sglang_mm_resident._engine.pace import Pace
+from sglang_mm_resident._engine.plan import Plan
+from sglang_mm_resident._engine.sharing import Groups, Split
+from sglang_mm_resident.kernels._advance import StepInputs, advance
+
+
+class Decoder(Protocol):
+    """A model's decode step, for the rows of one plan."""
+
+    inputs: StepInputs
+    cache_slots: torch.Tensor  # of the plan's new keys
+    deltas: torch.Tensor
+    save_every: int  # linear layers save their state at multiples of this length
+    in_lockstep: bool  # whether the host must see each token before the next is sampled
+
+    def forward(self, step: int) -> None: ...
+
+    def see(self, step: int, tokens: list[int]) -> None:
+        """The tokens that this step reads."""
+
+    def sample(self) -> torch.Tensor: ...
+
+
+class Sharing(NamedTuple):
+    """The step being launched reads a prefix once for its decode rows."""
+
+    spared: int  # keys that each layer does not read
+    mixed: bool
+
+
+@dataclass
+class Runner:
+    """Each part is None while its feature is off."""
+
+    pace: Pace | None = None  # mixed steps
+    groups: Groups | None = None  # shared prefixes
+    split: Split | None = None  # both of those in one step
+    clock: Clock | None = None  # runs
+    sharing: Sharing | None = None
+
+    @contextlib.contextmanager
+    def launching(self, sharing: Sharing | None) -> Iterator[None]:
+        """A graph runner turns sharing down by clearing it."""
+        self.sharing = sharing
+        try:
+            yield
+        finally:
+            self.sharing = None
+
+    def shares(self, *, mixed: bool) -> bool:
+        return self.sharing is not None and self.sharing.mixed == mixed
+
+    def forget_groups(self) -> Groups:
+        """A capture runs the kernels, and must not follow the plan of a larger batch."""
+        assert self.groups is not None
+        self.groups.forget()
+        return self.groups
+
+    def decode(self, plan: Plan, tokens: torch.Tensor, decoder: Decoder) -> torch.Tensor:
+        """Launches the plan's steps, from each row's last token. Returns each step's tokens."""
+        assert self.clock is not None
+        sampled = []
+        with self.clock.launching(plan.steps):
+            if decoder.in_lockstep:
+                self.clock.wait_for_last_run()
+            for step in range(plan.steps):
+                sources = plan.rows, tokens, decoder.cache_slots, decoder.deltas
+                advance(*sources, step, decoder.save_every, *decoder.inputs)
+                # The copy goes ahead of the forward, which then hides the host's work.
+                copied = _fetch(tokens) if decoder.in_lockstep else None
+                decoder.forward(step)
+                if copied:
+                    self.clock.wait(copied.done)
+                    decoder.see(step, copied.tokens.tolist())
+                sampled.append(tokens := decoder.sample().long())
+        return torch.stack(sampled)
+
+
+class _Copy(NamedTuple):
+    tokens: torch.Tensor
+    done: torch.Event
+
+
+def _fetch(tokens: torch.Tensor) -> _Copy:
+    copy = _Copy(
+        tokens.to("cpu", non_blocking=True), torch.get_device_module(tokens.device).Event()
+    )
+    copy.done.record()
+    return copy

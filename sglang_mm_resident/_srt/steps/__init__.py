@@ -1,0 +1,77 @@
+"""The seams between SGLang's scheduler and our runner: mixed steps, shared prefixes and runs.
+
+The launcher imports `settings` before SGLang's model code may load, and the rest imports what only
+SGLang 1.0.1 has. So that is imported late.
+"""
+
+from typing import Any
+
+import torch
+from sglang.srt.arg_groups import overrides
+
+from sglang_mm_resident._srt import status
+from sglang_mm_resident._srt.seams import Seam
+from sglang_mm_resident._srt.state import STATE
+from sglang_mm_resident._srt.steps import rules, settings
+from sglang_mm_resident._switches import MIXED, RUNS, SHARED
+
+
+def seams() -> list[Seam]:
+    from sglang_mm_resident._srt.compat import IS_1
+
+    if not IS_1:
+        return []
+    from sglang_mm_resident._srt.steps import (
+        admit,
+        intake,
+        launch,
+        media_end,
+        pieces,
+        results,
+        sampling,
+        stalls,
+    )
+
+    parts = [
+        launch,
+        *([admit] if MIXED.on or SHARED.on else []),
+        *([pieces, intake, stalls] if MIXED.on else []),
+        *([media_end] if SHARED.on else []),
+        *([results, sampling] if RUNS.on else []),
+    ]
+    return [seam for part in parts for seam in part.seams()]
+
+
+def prepare(model_runner: Any) -> None:
+    from sglang_mm_resident._srt.compat import IS_1
+
+    if model_runner.is_draft_worker:
+        return
+    args = model_runner.server_args
+    config = overrides.resolving_view(args)
+    mixes = status.decide("mixed", rules.why_not_mixed_resolved(args), log=MIXED.asked_for)
+    shares = status.decide("shared", rules.why_not_shared(config), log=SHARED.asked_for)
+    why_no_runs = rules.why_no_runs(args) or rules.why_no_runs_loaded(model_runner)
+    runs = status.decide("runs", why_no_runs, log=RUNS.asked_for)
+    if not IS_1:
+        return
+    from sglang_mm_resident._engine.clock import Clock
+    from sglang_mm_resident._engine.pace import Pace
+    from sglang_mm_resident._engine.runner import Runner
+    from sglang_mm_resident._srt.steps import attention, counters, sampling
+    from sglang_mm_resident._srt.steps.leaders import Leaders
+
+    runner = STATE.put(Runner())
+    counters.start(counters.RUNS)
+    if mixes:
+        runner.pace = Pace(*settings.step_limits(args))
+        # A number would be summed over ranks.
+        status.facts["mixed.step_tokens"] = str(runner.pace.step_tokens)
+        counters.start(counters.MIXED)
+    if shares:
+        STATE.put(Leaders())
+        counters.start(counters.PREFILL_ONCE)
+        attention.prepare(runner, model_runner, config)
+    if runs:
+        runner.clock = Clock(device := torch.device(model_runner.device))
+        sampling.check_kernels(model_runner.model_config.vocab_size, device)

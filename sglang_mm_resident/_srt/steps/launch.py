@@ -1,0 +1,162 @@
+"""The launch of a visit: the step that the scheduler chose, and the decode steps that follow it."""
+
+import contextlib
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from sglang.srt.runtime_context import get_parallel, get_schedule
+
+from sglang_mm_resident._engine.clock import Clock, Overlap
+from sglang_mm_resident._engine.plan import Plan
+from sglang_mm_resident._engine.runner import Runner, Sharing
+from sglang_mm_resident._srt.known import stock_field
+from sglang_mm_resident._srt.seams import Seam
+from sglang_mm_resident._srt.state import STATE
+from sglang_mm_resident._srt.steps import counters, decoders, linear, slots
+from sglang_mm_resident._srt.steps.prefixes import cached_prefix
+from sglang_mm_resident._srt.steps.results import Later, Run
+from sglang_mm_resident.kernels._shared_attention.plan import MOST_ROWS
+
+
+def seams() -> list[Seam]:
+    return [Seam("sglang.srt.managers.scheduler.Scheduler.run_batch", _visit, uses=("batch",))]
+
+
+def _visit(original: Callable[..., Any], scheduler: Any, batch: Any, *args: Any, **kw: Any) -> Any:
+    runner, mixed = STATE[Runner], batch.forward_mode.is_mixed()
+    rows = batch.reqs if batch.forward_mode.is_decode() else mixed and batch.decoding_reqs
+    sharing = None
+    if rows and runner.groups and (runner.split or not mixed):
+        with _step_stream(scheduler):
+            sharing = _sharing(runner, rows, 1, mixed)
+            if sharing and mixed and runner.split:
+                runner.split.place(batch.prefix_lens, batch.extend_lens, len(rows))
+    with runner.launching(sharing), _without_decode_media(batch, mixed and runner.pace):
+        result = original(scheduler, batch, *args, **kw)
+        _count_sharing(runner.sharing, 1)
+    counters.VISITS.add()
+    counters.STEPS.add()
+    if mixed and runner.pace:
+        (counters.REPLAYED if result.can_run_cuda_graph else counters.EAGER).add()
+    if runner.clock:
+        result.mm_resident_run = _run(scheduler, runner, runner.clock, batch)
+    return result
+
+
+def _run(scheduler: Any, runner: Runner, clock: Clock, batch: Any) -> Run:
+    stream = scheduler.forward_stream if get_schedule().launches_before_result else None
+    clock.begin(stream, batch.after_idle_gap)
+    decodes = batch.forward_mode.is_decode()
+    prompt_tokens = 0 if decodes else batch.extend_num_tokens
+    run = Run(linear.take_over(batch) if decodes else [])
+    if plan := _plan(scheduler, runner, clock, batch, prompt_tokens):
+        rows, cache_slots = slots.extend(scheduler, batch, plan)
+        run.saves += linear.follow(rows, plan)
+        with _step_stream(scheduler, after_scheduler=True):
+            run.later = _decode(scheduler, runner, rows, plan, cache_slots)
+        counters.STEPS.add(plan.steps)
+    clock.end(stream, prompt_tokens, plan.steps if plan else 0)
+    return run
+
+
+def _plan(scheduler: Any, runner: Runner, clock: Clock, batch: Any, tokens: int) -> Plan | None:
+    """Every rank decides alike."""
+    if runner.pace and runner.pace.tower_ran:  # that took the time of a run
+        runner.pace.tower_ran = False
+        return None
+    others = scheduler.running_batch
+    if others is not batch and not others.is_empty():  # they sit this step out
+        return None
+    chunked = None if batch.forward_mode.is_decode() else batch.chunked_req
+    if batch.is_prefill_only or not (reqs := [req for req in batch.reqs if req is not chunked]):
+        return None
+    model_runner = scheduler.tp_worker.model_runner
+    if reason := next(filter(None, map(stock_field, batch.reqs)), None):
+        counters.SINGLE_STEPS.add(reason)
+        return None
+    if not decoders.serves(model_runner, len(reqs)):
+        counters.SINGLE_STEPS.add("rows")
+        return None
+    streams = any(req.stream for req in itertools.chain(batch.reqs, scheduler.waiting_queue))
+    steps = _agreed(clock.steps(tokens, streams, _overlap(model_runner, batch)))
+    if (later := min(steps, linear.longest_run(batch)) - 1) == 0:
+        return None
+    rows = np.array([(r.kv.req_pool_idx, r.kv.kv_committed_len, slots.room(r)) for r in reqs]).T
+    if not (counts := rows[2].clip(0, later)).any():
+        return None
+    plan = Plan(rows[0], rows[1], counts, batch.seq_lens.device)
+    if not slots.fit(batch, plan):
+        counters.SINGLE_STEPS.add("memory")
+        return None
+    return plan
+
+
+def _overlap(model_runner: Any, batch: Any) -> Overlap:
+    if not get_schedule().launches_before_result:
+        return Overlap.NEVER
+    if batch.has_grammar:
+        return Overlap.NONE
+    return Overlap.LAST_STEP if decoders.plans_on_host(model_runner) else Overlap.WHOLE
+
+
+def _agreed(steps: int) -> int:
+    """Each rank has its own clock, so the first one's decides."""
+    ranks = get_parallel().tp_group
+    if ranks.world_size == 1:
+        return steps
+    shared = torch.tensor([steps], device="cpu")
+    torch.distributed.broadcast(shared, ranks.ranks[0], ranks.cpu_group)
+    return int(shared)
+
+
+def _decode(scheduler: Any, runner: Runner, rows: Any, plan: Plan, cache_slots: Any) -> Later:
+    relay = scheduler.future_map
+    rows.input_ids = last_tokens = relay.output_tokens_buf[rows.req_pool_indices]
+    sharing = _sharing(runner, rows.reqs, plan.steps, False) if runner.groups else None
+    with runner.launching(sharing):
+        decoder = decoders.choose(scheduler.tp_worker.model_runner, rows, plan, cache_slots)
+        tokens = runner.decode(plan, last_tokens, decoder)
+    _count_sharing(sharing, plan.steps)
+    relay.stash_bonus_tokens(rows.req_pool_indices, tokens[-1])
+    return Later.copied(rows, plan, tokens, decoder)
+
+
+def _sharing(runner: Runner, reqs: Sequence[Any], steps: int, mixed: bool) -> Sharing | None:
+    assert runner.groups is not None
+    if len(reqs) > MOST_ROWS:
+        counters.UNSHARED.add("rows")
+        return None
+    if any(req.beam_group for req in reqs):  # a beam's rows are not its requests
+        return None
+    prefixes, lengths = [cached_prefix(req) for req in reqs], [req.seqlen for req in reqs]
+    spared = runner.groups.prepare(prefixes, lengths, steps)
+    return Sharing(spared, mixed) if spared else None
+
+
+def _count_sharing(sharing: Sharing | None, steps: int) -> None:
+    if sharing:
+        (counters.SHARED_MIXED if sharing.mixed else counters.SHARED_DECODES).add(steps)
+        counters.NOT_READ.add(sharing.spared * steps)
+
+
+def _step_stream(scheduler: Any, after_scheduler: bool = False) -> Any:
+    if not get_schedule().launches_before_result:
+        return contextlib.nullcontext()
+    if after_scheduler:
+        scheduler.forward_stream.wait_stream(scheduler.schedule_stream)
+    return scheduler.forward_stream_ctx
+
+
+@contextlib.contextmanager
+def _without_decode_media(batch: Any, hide: object) -> Iterator[None]:
+    """Stock would walk each decode row's images, to find that none is in this step."""
+    media = batch.multimodal_inputs
+    if hide and (rows := len(batch.decoding_reqs)):
+        batch.multimodal_inputs = media[:-rows] + [None] * rows
+    try:
+        yield
+    finally:
+        batch.multimodal_inputs = media

@@ -1,0 +1,89 @@
+"""Turns mixed steps into SGLang's own settings, once SGLang has resolved the server's limits."""
+
+import logging
+import os
+from collections.abc import Callable
+from typing import Any
+
+from sglang.srt.arg_groups import overrides
+from sglang.srt.arg_groups.resolution_hooks import register_resolution_hook
+from sglang.srt.model_executor.cuda_graph_config import Phase, with_phase
+
+from sglang_mm_resident._engine import sizes
+from sglang_mm_resident._srt.steps import rules
+from sglang_mm_resident._switches import MIXED
+
+logger = logging.getLogger(__name__)
+
+# Each slot holds a page table as long as the context.
+_MOST_GRAPH_SLOTS = 512
+
+
+def register() -> None:
+    if MIXED.on:
+        register_resolution_hook("handle_model_capability_adjustments")(_resolve)
+
+
+def step_limits(server_args: Any) -> tuple[int, int]:
+    """The most tokens in a step, which are those of the largest graph, and the most tower work."""
+    config = overrides.resolving_view(server_args)
+    chunk = config.chunked_prefill_size
+    return min(max(config.cuda_graph_config.prefill.bs), chunk), sizes.tower_work(chunk)
+
+
+def _resolve(server_args: Any, previous: Callable[[Any], None]) -> None:
+    previous(server_args)
+    if rules.why_not_mixed(server_args):
+        return  # each worker reports it
+    config, model = overrides.resolving_view(server_args), overrides.model_config_of(server_args)
+    locked = server_args._cuda_graph_config_locked
+    given = {key for phase, key in locked if phase == Phase.PREFILL}
+    ours = _prefill_graphs(config, model, given)
+    kept = [f"the prefill graphs' {key}" for key in sorted(given & ours.keys())]
+    changes = {key: value for key, value in ours.items() if key not in given}
+    settings = {"cuda_graph_config": with_phase(config.cuda_graph_config, Phase.PREFILL, **changes)}
+    if server_args.prefill_decode_interval is None:
+        settings["prefill_decode_interval"] = 0
+    else:
+        kept.append("--prefill-decode-interval")
+    if server_args.chunked_prefill_size is not None:
+        kept.append("--chunked-prefill-size")
+    # A mixed step would give its decode rows no drafts, so there the pieces take turns with them.
+    if not config.speculative_algorithm:
+        settings |= {"enable_mixed_chunk": True, **_backends(server_args, config, model)}
+    overrides.declare_resolution(server_args, MIXED.variable, **settings)
+    if kept:
+        logger.warning("mm_resident: mixed steps keep what you set: %s", ", ".join(kept))
+
+
+def _backends(server_args: Any, config: Any, model: Any) -> dict[str, str]:
+    """Only those that the user left to SGLang."""
+    chosen = {}
+    unset = server_args.attention_backend is server_args.decode_attention_backend is None
+    # On Hopper, SGLang decodes Qwen3-VL with FlashInfer, which plans each step on the host.
+    if unset and overrides.attention_backends_of(config) == ("fa3", "flashinfer"):
+        chosen["decode_attention_backend"] = "fa3"
+    if rules.has_linear_layers(model) and rules.has_graphs(config):
+        # Outside a graph, each linear layer costs the host a millisecond. Only Triton's fit in one.
+        os.environ.setdefault("SGLANG_ENABLE_GDN_PREFILL_GRAPH_EXTEND", "1")
+        if not config.linear_attn_prefill_backend:
+            chosen["linear_attn_prefill_backend"] = config.linear_attn_backend
+    return chosen
+
+
+def _prefill_graphs(config: Any, model: Any, given: set[str]) -> dict[str, Any]:
+    graphs = config.cuda_graph_config
+    if "bs" in given:
+        tokens = max(graphs.prefill.bs)
+    elif "max_bs" in given:
+        tokens = graphs.prefill.max_bs
+    else:
+        tokens = sizes.largest_step(
+            model.hf_text_config, config.chunked_prefill_size, config.tp_size
+        )
+    return {
+        "backend": rules.prefill_graph_backend(config, model),
+        "max_bs": tokens,
+        "bs": sizes.graph_sizes(tokens),
+        "full_prefill_max_req": min(graphs.decode.max_bs, _MOST_GRAPH_SLOTS),
+    }
