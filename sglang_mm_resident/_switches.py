@@ -74,9 +74,10 @@ ALL = (PLUGIN, ROTARY, FUSE_NORM, FUSE_KV, MIXED, MOE, MEDIA, TOWER, SHARED, RUN
 
 TUNING = File("SGLANG_MM_RESIDENT_TUNING", "A table of kernel settings tuned for this GPU")
 STORE_MB = Number("SGLANG_MM_RESIDENT_STORE_MB", None, "Device memory for embeddings, in MiB")
+RUN_STEPS = Number("SGLANG_MM_RESIDENT_RUN_STEPS", 64, "The most steps in a run")
 
 # Those that are not on or off.
-SETTINGS: tuple[Number | File, ...] = (TUNING, STORE_MB)
+SETTINGS: tuple[Number | File, ...] = (TUNING, STORE_MB, RUN_STEPS)
 
 
 def every() -> tuple[Switch | Number | File, ...]:

@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 import torch
 
 STREAMING_SECONDS, OTHER_SECONDS = 0.025, 0.1
-MOST_STEPS = 64
 # Where the host computes the steps itself, there is nothing to hide, and runs are only tested.
 STEPS_ON_CPU = 8
 # The newest time's weight in a mean, and how far a run outlasts the host's longest recent visit.
@@ -30,8 +29,9 @@ class Overlap(Enum):
 
 @dataclass
 class Costs:
-    """In seconds."""
+    """Times are in seconds."""
 
+    most_steps: int
     step: float = 0.0  # a decode step, on the device
     launch: float = 0.0  # such a step within a run, on the host
     # Of recent steps that held prompts, with their images. Both fade alike.
@@ -45,7 +45,7 @@ class Costs:
             return 1
         first = max(self.step, prompt_tokens * self.prompt_seconds / max(self.prompt_tokens, 1))
         later = max(self.step, self.launch)
-        most = min(max(int((limit - first) / later), 0), MOST_STEPS - 1)
+        most = min(max(int((limit - first) / later), 0), self.most_steps - 1)
         visit = sum(self.visits) / len(self.visits)
         if overlap is Overlap.NEVER:
             more = most
@@ -75,8 +75,8 @@ class _Marks(NamedTuple):
 class Clock:
     """Call `begin` once a visit's first step is launched, and `end` after its last."""
 
-    def __init__(self, device: torch.device) -> None:
-        self.costs = Costs()
+    def __init__(self, device: torch.device, most_steps: int) -> None:
+        self.costs = Costs(most_steps)
         self._on_cpu, self._module = device.type == "cpu", torch.get_device_module(device)
         self._idle_stream = None if self._on_cpu else self._module.Stream(priority=-1)
         self._running: deque[_Marks] = deque()
@@ -94,8 +94,10 @@ class Clock:
                 self._learn(self._running.popleft())
 
     def steps(self, prompt_tokens: int, streams: bool, overlap: Overlap) -> int:
+        if self._on_cpu:
+            return min(STEPS_ON_CPU, self.costs.most_steps)
         limit = STREAMING_SECONDS if streams else OTHER_SECONDS
-        return STEPS_ON_CPU if self._on_cpu else self.costs.steps(prompt_tokens, limit, overlap)
+        return self.costs.steps(prompt_tokens, limit, overlap)
 
     def end(self, stream: Any, prompt_tokens: int, later_steps: int) -> None:
         if self._on_cpu:

@@ -4,7 +4,6 @@ A flag is a name or a pattern. A test fails when SGLang has a flag or a field th
 """
 
 import fnmatch
-import functools
 import operator
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -375,12 +374,11 @@ def matches(flag: str, patterns: list[str]) -> bool:
     return any(fnmatch.fnmatchcase(flag, pattern) for pattern in patterns)
 
 
-@functools.cache
-def unknown_flags(server_args: type) -> list[str]:
+def unknown_flags(server_args: Any) -> list[str]:
     known = [*STOCK_FLAGS, *PREFILL_FLAGS, *UNMEASURED_FLAGS, *SINGLE_STEP_FLAGS, *SAFE_FLAGS]
     return [
         flag
-        for namespace in server_args._NAMESPACES  # type: ignore[attr-defined]
+        for namespace in server_args._NAMESPACES
         if namespace.__name__ not in HARMLESS_NAMESPACES
         for flag in namespace.__struct_fields__
         if not matches(flag, known)

@@ -1,6 +1,6 @@
 """Builds a decode step's inputs on the device, from a run's plan and the last tokens."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -67,7 +67,7 @@ def advance(
     *inputs: torch.Tensor,
 ) -> None:
     """`plan` is (4, rows): request slots, lengths, counts of steps, first of `cache_slots`."""
-    given = plan, tokens, cache_slots, deltas, step, save_every, *inputs
+    given: tuple[Any, ...] = plan, tokens, cache_slots, deltas, step, save_every, *inputs
     if not uses_triton(plan):
         return advance_twin(*given)
     rows, axis_stride = plan.shape[1], StepInputs(*inputs).axes.stride(0)

@@ -12,13 +12,13 @@ from sglang_mm_resident._engine.clock import Clock, Costs, Overlap
 
 def costs(step, visit, launch=0.1):
     """In milliseconds. A thousand prompt tokens take 20."""
-    return Costs(step / 1000, launch / 1000, 0.02, 1000, deque([visit / 1000]))
+    return Costs(64, step / 1000, launch / 1000, 0.02, 1000, deque([visit / 1000]))
 
 
 @pytest.mark.parametrize(
     ("given", "prompt_tokens", "limit", "overlap", "steps"),
     [
-        (Costs(), 0, 0.1, Overlap.WHOLE, 1),
+        (Costs(64), 0, 0.1, Overlap.WHOLE, 1),
         (costs(7, 3), 0, 0.025, Overlap.WHOLE, 1),
         (costs(1.1, 4), 0, 0.025, Overlap.WHOLE, 5),
         (costs(1.1, 12), 500, 0.025, Overlap.WHOLE, 6),
@@ -26,7 +26,7 @@ def costs(step, visit, launch=0.1):
         (costs(1.1, 40), 0, 0.025, Overlap.WHOLE, 22),
         (costs(1.1, 40), 1000, 0.025, Overlap.WHOLE, 5),
         (costs(1.1, 40), 2000, 0.025, Overlap.WHOLE, 1),
-        (costs(1.1, 400), 0, 0.1, Overlap.WHOLE, clock.MOST_STEPS),
+        (costs(1.1, 400), 0, 0.1, Overlap.WHOLE, 64),
         (costs(1, 4, launch=2.2), 0, 0.025, Overlap.WHOLE, 11),
         (costs(2.2, 4), 0, 0.025, Overlap.LAST_STEP, 11),
         (costs(7, 4), 0, 0.025, Overlap.LAST_STEP, 1),
@@ -47,7 +47,7 @@ class Machine:
         module = SimpleNamespace(Stream=lambda priority: "idle", Event=self._event)
         monkeypatch.setattr(torch, "get_device_module", lambda _: module)
         monkeypatch.setattr(clock, "perf_counter", lambda: self.host / 1000)
-        self.clock, self._results = Clock(torch.device("cuda")), deque()
+        self.clock, self._results = Clock(torch.device("cuda"), 64), deque()
 
     def _event(self, enable_timing=False):
         def record(stream):

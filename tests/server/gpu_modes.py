@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from sglang_mm_resident._switches import MIXED, MOE, TOWER
+from sglang_mm_resident._switches import MIXED, MOE, RUN_STEPS, TOWER
 
 SLOTS = 6
 # With one decode graph, every smaller batch is padded. The servers share a GPU.
@@ -12,7 +12,8 @@ COMMON = (
 )
 # DeepGEMM would compile for every batch size before it serves one.
 COMMON_ENV = {"SGLANG_JIT_DEEPGEMM_PRECOMPILE": "0"}
-RETRACT = {"SGLANG_TEST_RETRACT": "1", "SGLANG_TEST_RETRACT_INTERVAL": "7"}
+# A tiny model's runs would be so long that a reply ended before its retraction.
+RETRACT = {"SGLANG_TEST_RETRACT": "1", "SGLANG_TEST_RETRACT_INTERVAL": "4", RUN_STEPS.variable: "3"}
 MIXING = RETRACT | {MIXED.variable: "1"}
 UNMIXED = RETRACT | {MIXED.variable: "0"}
 SMALL_STEPS = ("--cuda-graph-max-bs-prefill", "32")

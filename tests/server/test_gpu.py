@@ -106,6 +106,26 @@ def mixed_steps_replay_and_agree_with_transformers(run):
     assert any(reply["meta_info"]["num_retractions"] for reply in replies) == retracts
 
 
+@on(*(name for name in OURS if "--speculative-algorithm" not in MODES[name].flags))
+def runs_agree_with_transformers(run):
+    with run.growth("runs") as runs:
+        run.alone(Prompt("Long:", run.image(4, 3, seed=6), "Tell all."), 80)
+    assert runs["steps"] >= 80 and runs["steps"] > 1.5 * runs["visits"], runs
+
+
+@on("default", "split_backends", "qwen35_mixed")
+def runs_follow_grammars_and_sample_within_top_k(run):
+    words, prompt = "the quick brown fox jumps", Prompt("Spell:")
+    for stop, right in ((None, words), (["jumps", "own"], "the quick br")):
+        sampling = {"regex": words, "stop": stop, "ignore_eos": False}
+        assert client.generate(run.server, prompt, 60, sampling=sampling)["text"] == right
+    sampling = {"temperature": 5, "top_k": 3, "presence_penalty": 1}
+    reply = client.generate(run.server, prompt, 99, sampling=sampling, top_logprobs_num=3)
+    meta = reply["meta_info"]
+    ranked = zip(meta["output_top_logprobs"], meta["output_token_logprobs"], strict=True)
+    assert {[each[0] for each in top].index(drawn[0]) for top, drawn in ranked} == {0, 1, 2}
+
+
 @on("default", "qwen35_mtp", *MIXED)
 def second_turns_read_what_the_first_left(run):
     run.check_second_turns(seed=4)

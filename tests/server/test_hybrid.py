@@ -2,6 +2,7 @@
 
 import pytest
 
+from sglang_mm_resident._switches import RUNS
 from tests.server.conversations import Conversations
 from tests.server.gpu_modes import LINEAR, MIXING
 from tests.server.launching import TORCH
@@ -9,7 +10,7 @@ from tests.server.launching import TORCH
 
 @pytest.mark.parametrize("family", ["qwen3.5", "qwen3.5-moe"])
 def test_states_survive_mixed_steps_retraction_and_the_cache(servers, judges, family):
-    server = servers(*LINEAR, family=family, env=TORCH | MIXING)
+    server = servers(*LINEAR, family=family, env=TORCH | MIXING | {RUNS.variable: "1"})
     replies = Conversations(server, judges(family)).check_second_turns(seed=1)
     assert any(reply["meta_info"]["num_retractions"] for reply in replies)
     mixed = server.counters()["mixed"]

@@ -13,7 +13,7 @@ from sglang_mm_resident._srt import status
 from sglang_mm_resident._srt.seams import Seam
 from sglang_mm_resident._srt.state import STATE
 from sglang_mm_resident._srt.steps import rules, settings
-from sglang_mm_resident._switches import MIXED, RUNS, SHARED
+from sglang_mm_resident._switches import MIXED, RUN_STEPS, RUNS, SHARED
 
 
 def seams() -> list[Seam]:
@@ -73,5 +73,6 @@ def prepare(model_runner: Any) -> None:
         counters.start(counters.PREFILL_ONCE)
         attention.prepare(runner, model_runner, config)
     if runs:
-        runner.clock = Clock(device := torch.device(model_runner.device))
+        device = torch.device(model_runner.device)
+        runner.clock = Clock(device, RUN_STEPS.value or 1)
         sampling.check_kernels(model_runner.model_config.vocab_size, device)

@@ -121,7 +121,7 @@ def _why_untried(config: Any, backend: str) -> str | None:
 
 def _stock_flag(server_args: Any) -> str | None:
     """By its resolved value, since SGLang may have turned it on."""
-    config, unknown = overrides.resolving_view(server_args), known.unknown_flags(type(server_args))
+    config, unknown = overrides.resolving_view(server_args), known.unknown_flags(server_args)
     for flag in server_args.__struct_fields__:
         if known.matches(flag, known.STOCK_FLAGS):
             value = getattr(config, flag)
