@@ -1,4 +1,4 @@
-"""The shipped alerts, judged by Prometheus's own `promtool` (Debian's package `prometheus`)."""
+"""The shipped alerts, judged by Prometheus's own `promtool`, which `make test` installs."""
 
 import re
 import subprocess

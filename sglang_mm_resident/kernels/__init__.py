@@ -8,5 +8,6 @@ from sglang_mm_resident.kernels._silu_fp8.op import silu_mul_fp8_quant
 __all__ = ["apply_mrope", "decode_positions", "silu_mul_fp8_quant"]
 
 if _backend.INTERPRETING:
+    _interpreter.correct_comparisons()
     _interpreter.correct_float_conversions()
     _interpreter.correct_loop_bounds()

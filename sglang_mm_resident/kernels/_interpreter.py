@@ -19,6 +19,24 @@ def correct_loop_bounds() -> None:
     interpreter._patch_lang_tensor = patch
 
 
+def correct_comparisons() -> None:
+    """As shipped, a comparison keeps its operands' type. A scalar one that is then broadcast
+    becomes a block of integers, which Triton 3.9 refuses as a mask.
+    """
+    import triton.language as tl
+    from triton.runtime import interpreter
+
+    shipped = interpreter.InterpreterBuilder.binary_op
+
+    def binary_op(builder: Any, left: Any, right: Any, op: Any) -> Any:
+        result = shipped(builder, left, right, op)
+        if result.data.dtype == np.bool_:
+            result.dtype = tl.int1
+        return result
+
+    interpreter.InterpreterBuilder.binary_op = binary_op
+
+
 def correct_float_conversions() -> None:
     """Makes them a GPU's. As shipped, fp32 is truncated to bf16, and a conversion to FP8 drops
     the rounding carry and does not saturate.

@@ -1,4 +1,4 @@
-"""Float conversions in a kernel equal torch's: in the corrected interpreter, and on a GPU."""
+"""Conversions and masks in a kernel equal torch's: in the corrected interpreter, and on a GPU."""
 
 import pytest
 import torch
@@ -15,6 +15,12 @@ def _convert(source, target, count, BLOCK: tl.constexpr):
     at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     values = tl.load(source + at, mask=at < count)
     tl.store(target + at, values.to(target.dtype.element_ty), mask=at < count)
+
+
+@triton.jit
+def _fill(target, count, wanted):
+    at = tl.arange(0, 4)
+    tl.store(target + at, 1.0, mask=(at < count) & (wanted > 2))
 
 
 def convert(values, dtype, device):
@@ -61,3 +67,9 @@ def test_fp8_saturates_and_keeps_nan(dtype, device):
     got = convert(torch.tensor([500.0, -1e30, torch.nan]), dtype, device).float()
     assert got[:2].tolist() == [largest, -largest]
     assert got[2].isnan()
+
+
+@pytest.mark.parametrize(("wanted", "expected"), [(3, [1, 1, 1, 0]), (2, [0, 0, 0, 0])])
+def test_a_scalar_comparison_can_be_part_of_a_mask(wanted, expected, device):
+    _fill[(1,)](out := torch.zeros(4, device=device), 3, wanted)
+    assert out.tolist() == expected
