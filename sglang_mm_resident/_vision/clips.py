@@ -17,8 +17,8 @@ from av.video.reformatter import VideoReformatter
 from PIL import Image
 
 from sglang_mm_resident._errors import Refusal
-from sglang_mm_resident._vision.clips_file import Scan, Timeline, packets, video_stream
-from sglang_mm_resident._vision.clips_hdr import tone_map
+from sglang_mm_resident._vision import colours, containers
+from sglang_mm_resident._vision.clips_file import Scan, Timeline, decoder, packets, video_stream
 from sglang_mm_resident._vision.clips_view import View
 from sglang_mm_resident._vision.decoding import Resize, Size, refusing, require_pixels
 
@@ -48,6 +48,7 @@ class Clip:
     _data: bytes = field(repr=False)
     _timeline: Timeline = field(repr=False)
     _view: View
+    _colours: colours.Convert | None
     _decoders: int
 
     def decode(self, indices: Sequence[int], resize: Resize, stop: threading.Event) -> np.ndarray:
@@ -66,20 +67,23 @@ def _read_header(data: bytes) -> Clip:
     with video_stream(data) as stream, video_stream(data) as again:
         scan = Scan(stream)
         start = itertools.islice(enumerate(packets(again)), scan.keys[0], scan.keys[0] + _START)
-        frames = _decoded(again.codec_context, start)
+        frames = _decoded(codec := decoder(again), start)
         if (first := next(frames, None)) is None:
             raise Refusal("media", "no frame at its start can be decoded.")
-        view = View.of(first, float(stream.sample_aspect_ratio or 1))
-        require_pixels(view.size)
+        crop = containers.clip_crop(data, stream, (first.height, first.width))
+        view = View.of(first, float(stream.sample_aspect_ratio or 1), crop)
+        require_pixels(view.uncropped)
+        to_screen = colours.from_tags(codec.color_primaries, codec.color_trc)
         order = [first.pts, *(f.pts for f in itertools.islice(frames, 8 * scan.may_hide_order))]
         timeline = scan.timeline(first.pts, first.interlaced_frame, order != sorted(order))
     frame_bytes = sum(plane.buffer_size for plane in first.planes)
-    each = _FRAMES_HELD * frame_bytes + _RGB_BYTES * view.size[0] * view.size[1]
+    each = _FRAMES_HELD * frame_bytes + _RGB_BYTES * view.uncropped[0] * view.uncropped[1]
     if len(timeline.keys) > 1:
         each += timeline.run_bytes
     decoders = max(min(_DECODERS_BYTES // each, _THREADS, len(timeline.keys)), 1)
     peak = decoders * each + 2 * _THREADS * frame_bytes
-    return Clip(view.size, timeline.times, timeline.duration, peak, data, timeline, view, decoders)
+    public = view.size, timeline.times, timeline.duration, peak
+    return Clip(*public, data, timeline, view, to_screen, decoders)
 
 
 def _decoded(codec: Any, run: Iterable[Numbered]) -> Iterator[Any]:
@@ -111,7 +115,6 @@ class _Decoding:
     ) -> None:
         self._clip, self._timeline, self._resize = clip, clip._timeline, resize
         self._stop, self._failed = stop, threading.Event()
-        self._tone_map = tone_map(clip._view.transfer)
         self._count = len(indices)
         self._missing: dict[int, list[int]] = {}  # for each frame, its places in the result
         for place, index in enumerate(indices):
@@ -188,7 +191,7 @@ class _Decoding:
     def _work(self, queue: Iterator[_Job], threads: int, careful: bool) -> None:
         try:
             with video_stream(self._clip._data) as stream:
-                codec, converter = stream.codec_context, VideoReformatter()
+                codec, converter = decoder(stream), VideoReformatter()
                 codec.thread_type, codec.thread_count = "AUTO", threads
                 while True:
                     with self._reading:
@@ -250,8 +253,8 @@ class _Decoding:
 
     def _keep(self, index: int, pixels: np.ndarray) -> None:
         (resized,) = self._resize(pixels[None])
-        if self._tone_map:  # only now, when there are far fewer pixels
-            resized = np.asarray(Image.fromarray(resized).filter(self._tone_map))
+        if to_screen := self._clip._colours:  # only now, when there are far fewer pixels
+            resized = np.asarray(to_screen(Image.fromarray(resized)))
         with self._writing:
             if self._result is None:
                 self._result = np.empty((self._count, *resized.shape), np.uint8)

@@ -13,9 +13,10 @@ from typing import Any
 
 import av
 import numpy as np
-from av.stream import Discard, Disposition
+from av.stream import Disposition
 
 from sglang_mm_resident._errors import Refusal
+from sglang_mm_resident._vision import mistakes
 from sglang_mm_resident._vision.decoding import MAX_PIXELS, require_pixels
 
 # Over nine hours at 30 frames a second.
@@ -34,20 +35,22 @@ _ONLY_THIS_FILE = {"format_whitelist": ",".join(_FORMATS), "protocol_whitelist":
 _STILL_BRANDS = (b"heic", b"heix", b"mif1", b"avif")
 # Matroska and FLV round times to milliseconds.
 _ROUNDING = 0.00101
+# The rates at which an uneven recording may have been made, before it dropped frames.
+_GRIDS = (*range(1, 121), *(1000 * rate / 1001 for rate in (24, 30, 48, 60, 120)))
+# FFmpeg's own decoders for these drop the transparency that WebM stores beside each frame.
+_WITH_ALPHA = {"vp8": "libvpx", "vp9": "libvpx-vp9"}
 
 
 @contextlib.contextmanager
 def video_stream(data: bytes) -> Iterator[Any]:
     if data[4:8] == b"ftyp" and data[8:12] in _STILL_BRANDS:
         raise Refusal("media", "it is a HEIF or AVIF picture. Send it as an image.")
-    limit = {"max_pixels": str(MAX_PIXELS)}
+    if data[4:12] == b"ftypavis" and b"auxiliary:alpha" in data:
+        raise Refusal("media", "it is a transparent AVIF animation. Convert it to WebM or APNG.")
     try:
+        # With `options`, PyAV 16.1 crashes on a format that finds its streams late, such as FLV.
         container = av.open(
-            io.BytesIO(data),
-            "r",
-            options=limit,
-            container_options=_ONLY_THIS_FILE,
-            metadata_errors="replace",
+            io.BytesIO(data), "r", container_options=_ONLY_THIS_FILE, metadata_errors="replace"
         )
     except (av.FFmpegError, OSError):
         if data[4:8] == b"ftyp":
@@ -57,7 +60,7 @@ def video_stream(data: bytes) -> Iterator[Any]:
                 "it is not a video in a known format. Send one file of MP4, MOV, WebM, MKV, AVI, "
                 "MPEG-TS, MPEG-PS, FLV, WMV, Ogg, MXF, GIF or APNG."
             )
-        raise Refusal("media", message) from None
+        raise Refusal("media", mistakes.explain(data, "video") or message) from None
     with container:
         videos = [
             s for s in container.streams.video if Disposition.attached_pic not in s.disposition
@@ -69,12 +72,21 @@ def video_stream(data: bytes) -> Iterator[Any]:
         if stream.codec_context is None:
             raise Refusal("media", "its video is in a codec that FFmpeg cannot decode.")
         require_pixels((stream.codec_context.height, stream.codec_context.width))
-        stream.codec_context.options = limit
-        stream.codec_context.thread_count = 1
         for other in container.streams:
-            if other.index != stream.index:
-                other.discard = Discard.all
+            if other.index != stream.index and hasattr(other, "discard"):  # not in PyAV 16.1
+                other.discard = av.stream.Discard.all
         yield stream
+
+
+def decoder(stream: Any) -> Any:
+    codec = stream.codec_context
+    tags = {name.lower(): value for name, value in stream.metadata.items()}
+    if tags.get("alpha_mode") == "1" and codec.name in _WITH_ALPHA:
+        plain, codec = codec, av.CodecContext.create(_WITH_ALPHA[codec.name], "r")
+        for name in ("color_primaries", "color_trc", "color_range", "colorspace"):
+            setattr(codec, name, getattr(plain, name))
+    codec.options, codec.thread_count = {"max_pixels": str(MAX_PIXELS)}, 1
+    return codec
 
 
 def packets(stream: Any) -> Iterator[Any]:
@@ -104,26 +116,23 @@ class Scan:
     def __init__(self, stream: Any) -> None:
         self._stream = stream
         rows = array("d")
-        self._last_length = 0.0
         # These draw each frame over the last, whatever their packets' flags say.
         self._restartable = stream.codec_context.name not in ("gif", "apng")
-        latest, cut_short = -np.inf, False
+        cut_short = False
         for number, packet in enumerate(packets(stream)):
             if number == MAX_PACKETS:
                 raise Refusal("limit", f"it has more than {MAX_PACKETS:,} frames.")
             pts, dts, key = packet.pts, packet.dts, packet.is_keyframe
             pts, dts = np.nan if pts is None else pts, np.nan if dts is None else dts
-            rows.extend((pts, dts, key, packet.is_discard, packet.size))
-            if pts >= latest and not packet.is_discard:
-                latest, self._last_length = pts, packet.duration or 0
+            rows.extend((pts, dts, key, packet.is_discard, packet.size, packet.duration or 0))
             # Later packets need these, and they come only once.
             if key and number and any(map(packet.has_sidedata, ("new_extradata", "palette"))):
                 self._restartable = False
             cut_short = packet.is_corrupt
-        table = np.frombuffer(rows).reshape(-1, 5)
+        table = np.frombuffer(rows).reshape(-1, 6)
         if not len(table):
             raise Refusal("media", "it holds no frames.")
-        self._pts, self._dts, keys, hidden, self._sizes = table.T
+        self._pts, self._dts, keys, hidden, self._sizes, self._lengths = table.T
         self._hidden = hidden > 0  # by an edit list
         self._hidden[-1] |= cut_short and len(table) > 1
         self.keys = np.flatnonzero(keys) if keys.any() else np.zeros(1, int)
@@ -145,7 +154,7 @@ class Scan:
         tick = float(stream.time_base)
         seconds = (self._dts if unstamped else stamps) * tick
         if np.isnan(seconds[~hidden]).any():
-            seconds = np.arange(len(seconds)) / rates[0]
+            seconds = self._end_to_end(rates)
         keys = self.keys[self.keys >= self.keys[self.keys <= first].max(initial=self.keys[0])]
         seconds = seconds + _joins(np.where(hidden, np.nan, seconds), keys, 1 / rates[0])
         hidden[: keys[0]] = True
@@ -161,9 +170,19 @@ class Scan:
         # After a cut, a hidden key frame has a time that earlier packets also cover.
         key_frames = np.maximum(key_frames, np.cumsum(np.r_[False, ~hidden])[keys])
         key_frames[0] = 0
-        times, duration = _evened(times, self._last_length * tick, rates)
+        stamped = np.flatnonzero(~np.isnan(stamps) & ~self._hidden)[::-1]
+        last_length = self._lengths[stamped[stamps[stamped].argmax()]] if len(stamped) else 0
+        times, duration = _evened(times, last_length * tick, rates)
         run_bytes = int(np.add.reduceat(self._sizes, keys).max())
         return Timeline(shown, times, duration, keys, key_frames, counted, interlaced, run_bytes)
+
+    def _end_to_end(self, rates: list[float]) -> np.ndarray:
+        """For packets with no times. The rate that FFmpeg guesses may be that of their fields."""
+        tick = float(self._stream.time_base)
+        lengths = np.where(self._lengths > 0, self._lengths * tick, 1 / rates[0])
+        for rate in (*rates, float(self._stream.codec_context.framerate or 1)):
+            lengths[np.abs(lengths - 1 / rate) < tick] = 1 / rate  # or rounding would add up
+        return np.cumsum(lengths) - lengths
 
 
 def _joins(seconds: np.ndarray, keys: np.ndarray, step: float) -> np.ndarray:
@@ -175,10 +194,20 @@ def _joins(seconds: np.ndarray, keys: np.ndarray, step: float) -> np.ndarray:
 
 
 def _evened(times: np.ndarray, last_length: float, rates: list[float]) -> tuple[np.ndarray, float]:
-    """The times and the duration. A steady clip gets the same in every container."""
+    """The times and the duration. A recording gets the same in every container."""
     for rate in rates:
         even = np.arange(len(times)) / rate
         if np.abs(times - even).max() <= _ROUNDING and last_length < 1.5 / rate:
             return even, len(times) / rate
-    usual = float(np.median(np.diff(times))) if len(times) > 1 else 0
-    return times, float(times[-1]) + (last_length or usual or 1 / rates[0])
+    times = np.floor(times * 1000 + 0.500001) / 1000  # as the coarsest containers have them
+
+    def on_grid(moments: Any, rate: float) -> bool:
+        return np.abs(moments - np.round(moments * rate) / rate).max() <= _ROUNDING
+
+    rate = next((r for r in _GRIDS if on_grid(times[:99], r) and on_grid(times, r)), 1000)
+    ticks = np.round(times * rate)
+    usual = float(np.median(np.diff(ticks))) / rate if len(times) > 1 else 0
+    last = last_length or usual or 1 / rates[0]
+    if on_grid(last, rate) and round(last * rate):
+        return ticks / rate, (float(ticks[-1]) + round(last * rate)) / rate
+    return ticks / rate, float(ticks[-1]) / rate + max(int(last * 1000 + 1e-6), 1) / 1000

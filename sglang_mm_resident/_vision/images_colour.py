@@ -2,22 +2,39 @@
 
 import contextlib
 import io
-from collections.abc import Callable
+import re
+import struct
 from typing import Any
 
 import numpy as np
 from PIL import ExifTags, Image, ImageCms
 
+from sglang_mm_resident._vision import colours
+from sglang_mm_resident._vision.colours import Convert
 from sglang_mm_resident._vision.decoding import on_white
 
-Convert = Callable[[Image.Image], Image.Image]
-Profile = ImageCms.ImageCmsTransform | None
+Tags = tuple[int, int, bool] | None  # primaries, transfer, and whether the range is full
 
 # The many profiles that are called sRGB differ from each other by this many levels.
 _SRGB_TOLERANCE = 3
 
 
-def converter(image: Image.Image) -> tuple[Convert | None, Profile]:
+def tags(image: Image.Image, parts: dict[bytes, Any]) -> Tags:
+    """Those that outrank any profile. `parts` has the file's, which Pillow does not read."""
+    if len(chunk := parts.get(b"cICP", b"")) == 4:
+        return chunk[0], chunk[1], bool(chunk[3])
+    if icc := image.info.get("icc_profile"):
+        # A profile cannot describe HDR, so it may carry the tags too.
+        found = re.search(b"cicp\0\0\0\0(.)([\x10\x12])\0", bytes(icc), re.DOTALL)
+        return (ord(found[1]), ord(found[2]), True) if found else None
+    if len(box := parts.get(b"nclx", b"")) >= 8:
+        primaries, transfer = struct.unpack_from(">2H", box, 4)
+        return primaries, transfer, True
+    nclx = image.info.get("nclx_profile")
+    return nclx and (nclx["color_primaries"], nclx["transfer_characteristics"], True)
+
+
+def converter(image: Image.Image, tags: Tags) -> tuple[Convert | None, Convert | None]:
     """A function for any part of `image`, unless it is plain RGB. A file must not be loaded yet.
 
     A profile costs more than decoding, so a photo's is returned, to apply after the resize.
@@ -26,7 +43,14 @@ def converter(image: Image.Image) -> tuple[Convert | None, Profile]:
     to_8_bits = _scaler(image, key) if image.mode[0] in "IF" else None
     grey = Image.getmodebase(image.mode) == "L"
     mode = "L" if grey else "CMYK" if image.mode == "CMYK" else "RGB"
-    profile = None if image.mode == "LAB" else _profile(image.info.get("icc_profile"), mode)
+    if tags:
+        profile = colours.from_tags(*tags)
+    elif icc := image.info.get("icc_profile"):
+        profile = None if image.mode == "LAB" else _profile(icc, mode)
+    else:
+        stated = {} if "srgb" in image.info else image.info
+        gamut = tuple(stated.get("chromaticity", colours.SRGB))
+        profile = colours.from_gamma(stated.get("gamma", 0), gamut)
     if image.mode == "RGB" and key is None:
         return None, profile
 
@@ -40,7 +64,7 @@ def converter(image: Image.Image) -> tuple[Convert | None, Profile]:
             part = part.convert("LA" if part.mode == "La" else "RGBA")
             alpha = part.getchannel("A")
         if profile:
-            part = profile.apply(part.convert(mode))
+            part = profile(part.convert(mode))
         elif part.mode != "RGB":
             part = part.convert("RGB")
         return part if alpha is None else on_white(part, alpha)
@@ -95,18 +119,16 @@ def _range(image: Image.Image) -> tuple[float, float]:
     return (0, 255) if low == 0 and high <= 255 else (low, high)
 
 
-def _profile(icc: bytes | None, mode: str) -> Profile:
+def _profile(icc: bytes, mode: str) -> Convert | None:
     """None where the profile is sRGB's. Viewers also ignore one that is damaged or does not fit."""
-    if not icc:
-        return None
     with contextlib.suppress(ImageCms.PyCMSError, OSError, TypeError):
         ends = ImageCms.ImageCmsProfile(io.BytesIO(icc)), ImageCms.createProfile("sRGB")
         # Without its tables, a transform is slow to apply but quick to build.
         trial = ImageCms.buildTransform(*ends, mode, "RGB", flags=ImageCms.Flags.NOOPTIMIZE)
         bands = Image.getmodebands(mode)
         grid = np.indices((4,) * bands, np.uint8).reshape(bands, -1).T * np.uint8(64) + np.uint8(40)
-        colours = Image.frombytes(mode, (len(grid), 1), grid.tobytes())
-        shift = np.asarray(trial.apply(colours), int) - np.asarray(colours.convert("RGB"))
+        probe = Image.frombytes(mode, (len(grid), 1), grid.tobytes())
+        shift = np.asarray(trial.apply(probe), int) - np.asarray(probe.convert("RGB"))
         if np.abs(shift).max() > _SRGB_TOLERANCE:
-            return ImageCms.buildTransform(*ends, mode, "RGB")
+            return ImageCms.buildTransform(*ends, mode, "RGB").apply
     return None

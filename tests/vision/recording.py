@@ -1,6 +1,7 @@
 """Clips written with PyAV, whose frames say which they are."""
 
 import io
+import struct
 import threading
 from fractions import Fraction
 
@@ -39,6 +40,7 @@ def record(
     *,
     rate=10,
     times=None,
+    ticks=None,
     options=None,
     muxer=None,
     prepare=lambda stream: None,
@@ -62,6 +64,7 @@ def record(
             frame = av.VideoFrame.from_ndarray(pixels, "rgba" if pixels.shape[2] == 4 else "rgb24")
             frame = frame.reformat(format=pix_fmt, threads=1, **convert or {})
             frame.pts = number if times is None else round(times[number] * 1000)
+            frame.pts = ticks[number] if ticks else frame.pts
             output.mux(stream.encode(frame))
         output.mux(stream.encode(None))
     return file.getvalue()
@@ -87,3 +90,43 @@ def spans(data):
 def decode(clip, indices=None):
     indices = range(len(clip.times)) if indices is None else indices
     return clip.decode(indices, lambda frames: frames, threading.Event())
+
+
+def box(name, *parts):
+    return struct.pack(">I4s", 8 + sum(map(len, parts)), name) + b"".join(parts)
+
+
+def cropped(frames, container, left, top, right, bottom, **options):
+    """PyAV writes no crop, so this adds one to the file."""
+    height, width = frames[0].shape[:2]
+    if container in ("mov", "mp4"):
+        data = bytearray(record(frames, container, **options))
+        offsets = left + right - width, 2, top + bottom - height, 2
+        clap = box(b"clap", struct.pack(">8i", right - left, 1, bottom - top, 1, *offsets))
+        for name in (b"moov", b"trak", b"mdia", b"minf", b"stbl", b"stsd", b"avc1"):
+            at = data.rindex(name) - 4
+            struct.pack_into(">I", data, at, struct.unpack_from(">I", data, at)[0] + len(clap))
+        at = data.rindex(b"avcC") - 4
+        return bytes(data[:at] + clap + data[at:])
+    data = record(frames, container, "libvpx-vp9", muxer={"live": "1", "write_crc32": "0"})
+    margins = zip(b"\xcc\xbb\xdd\xaa", (left, top, width - right, height - bottom), strict=True)
+    added = b"".join(bytes([0x54, name, 0x81, margin]) for name, margin in margins)
+    tracks = data.rindex(b"\x16\x54\xae\x6b")
+    data, size = bytearray(data), data.index(bytes([0xB0, 0x81, width]), tracks)
+    entry = tracks + 4 + 9 - data[tracks + 4].bit_length()
+    for last_byte_of_length in (entry - 1, entry + 8, size - 1):
+        data[last_byte_of_length] += len(added)
+    return bytes(data[:size] + added + data[size:])
+
+
+def transparent(ink, codec):
+    frames = np.zeros((*ink.shape, 4), np.uint8)
+    frames[..., 3] = ink
+    return record(frames, "webm", codec, "yuva420p", options={"g": "5", "auto-alt-ref": "0"})
+
+
+def interlaced(first, second):
+    """PyAV's frames say that their odd lines come first."""
+    woven = second.copy()
+    woven[1::2] = first[1::2]
+    return record([woven] * 3, options={"x264-params": "interlaced=1"})

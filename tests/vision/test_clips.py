@@ -17,7 +17,17 @@ from PIL import Image
 from sglang_mm_resident._errors import Refusal
 from sglang_mm_resident._vision import clips, clips_file
 from sglang_mm_resident._vision.clips import open_clip
-from tests.vision.recording import decode, numbered, numbers, record, remux, spans
+from tests.vision.recording import (
+    cropped,
+    decode,
+    interlaced,
+    numbered,
+    numbers,
+    record,
+    remux,
+    spans,
+    transparent,
+)
 
 PQ, HLG = 16, 18
 B_FRAMES = {"x264-params": "bframes=3:b-adapt=0:keyint=5:scenecut=0"}
@@ -218,9 +228,9 @@ def test_colour_range_and_matrix(pix_fmt, full, matrix, tag):
     assert close(decode(open_clip(data)), frames, 3)
 
 
-def hdr(transfer, colour):
+def hdr(transfer, colour, primaries=9):
     def prepare(stream):
-        stream.codec_context.color_trc, stream.codec_context.color_primaries = transfer, 9
+        stream.codec_context.color_trc, stream.codec_context.color_primaries = transfer, primaries
 
     data = record(flat(*colour), "mp4", "libx264rgb", "rgb24", prepare=prepare, options={"qp": "0"})
     return decode(open_clip(data))[0, 0, 0]
@@ -291,8 +301,10 @@ def sound(container, codec):
         (lambda: sound("wav", "pcm_s16le"), "no video, only sound"),
         (lambda: record(numbered(20))[:900], "MP4 index is missing"),
         (lambda: b"\0\0\0\x18ftypheic", "Send it as an image"),
-        (lambda: b"%PDF-1.7", "not a video in a known format. Send one file of MP4"),
-        (lambda: b"", "not a video in a known format"),
+        (lambda: b"%PDF-1.7", "a PDF. Render each page"),
+        (lambda: b"\x89PNG\r\n\x1a\n", "a picture. Send it as an image"),
+        (lambda: b"words", "not a video in a known format. Send one file of MP4"),
+        (lambda: b"", "empty"),
         (lambda: b"YUV4MPEG2 W14000 H14000 F25:1\nFRAME\n", "more than 178,956,970 pixels"),
     ],
 )
@@ -325,7 +337,7 @@ def test_an_upload_cannot_name_another_file_or_address(tmp_path, monkeypatch):
         playlist = "#EXTM3U\n#EXT-X-TARGETDURATION:1\n#EXTINF:1,\n{}\n#EXT-X-ENDLIST\n".format
         url = f"http://127.0.0.1:{listener.getsockname()[1]}/private.ts"
         for upload in (concat, playlist(tmp_path / "private.ts").encode(), playlist(url).encode()):
-            with pytest.raises(Refusal, match="not a video in a known format"):
+            with pytest.raises(Refusal, match="a playlist"):
                 open_clip(upload)
         listener.setblocking(False)
         with pytest.raises(BlockingIOError):
@@ -386,3 +398,61 @@ def test_only_the_packets_that_a_frame_needs_are_decoded(monkeypatch):
     monkeypatch.setattr(clips, "_decoded", watched)
     assert numbers(decode(open_clip(data), [52, 96])) == [52, 96]
     assert sorted(fed) == [0, 50, 51, 52, 95, 96]
+
+
+@pytest.mark.parametrize("container", ["mov", "mp4", "matroska", "webm"])
+def test_a_containers_crop(container):
+    clip = open_clip(cropped(frames := numbered(3), container, 8, 4, 56, 60))
+    assert clip.size == (56, 48)
+    assert close(decode(clip), frames[:, 4:60, 8:56])
+
+
+def test_a_crop_comes_before_the_pixel_aspect_and_the_turn():
+    def prepare(stream):
+        stream.codec_context.sample_aspect_ratio = Fraction(2)
+        stream.set_display_rotation(90)
+
+    clip = open_clip(cropped(numbered(3), "mov", 0, 16, 60, 64, prepare=prepare))
+    assert close(decode(clip), np.rot90(numbered(3, 64, 192)[:, 16:, :120], 1, (1, 2)))
+
+
+def test_a_crop_that_does_not_fit_is_ignored():
+    assert open_clip(cropped(numbered(3), "mov", 0, 0, 200, 64)).size == (64, 96)
+
+
+@pytest.mark.parametrize("codec", ["libvpx", "libvpx-vp9"])
+def test_ink_on_a_transparent_webm_is_shown_on_white(codec):
+    clip = open_clip(transparent(ink := numbered(12)[..., 1], codec))
+    assert close(decode(clip, [11, 0, 6]), 255 - ink[[11, 0, 6], ..., None].repeat(3, 3))
+
+
+@pytest.mark.parametrize(("container", "codec"), [("h264", "libx264"), ("hevc", "libx265")])
+@pytest.mark.parametrize("rate", [12, 15, Fraction(24000, 1001)])
+def test_a_raw_stream_has_the_rate_of_its_frames(container, codec, rate):
+    clip = open_clip(record(numbered(24), container, codec, rate=rate))
+    assert [*clip.times, clip.duration] == pytest.approx(np.arange(25) / float(rate))
+
+
+@pytest.mark.parametrize("rate", [12, 24, 60, Fraction(30000, 1001), 700])
+def test_an_uneven_recording_has_the_same_times_in_every_container(rate):
+    ticks = np.cumsum([0, *np.random.default_rng(0).choice([1, 2, 3, 7], 39)]).tolist()
+    first, *others = (
+        open_clip(record(numbered(40), container, "libvpx-vp9", rate=rate, ticks=ticks))
+        for container in ("mp4", "webm", "ivf")
+    )
+    right = np.array(ticks) / float(rate)
+    assert first.times == pytest.approx(right, abs=1e-3 if rate == 700 else 1e-9)
+    for other in others:
+        assert (other.times.tolist(), other.duration) == (first.times.tolist(), first.duration)
+
+
+def test_an_interlaced_frame_shows_its_first_field():
+    fields = np.zeros((2, 64, 96, 3), np.uint8)
+    fields[0, :, :32] = fields[1, :, 64:] = 200
+    clip = open_clip(interlaced(*fields))
+    assert close(decode(clip, [1])[0], fields[0])
+
+
+def test_wide_colours_are_converted():
+    """CSS Color 4 gives sRGB's (200, 90, 40) as this in Display P3."""
+    assert hdr(13, (187, 97, 54), 12).tolist() == pytest.approx([200, 90, 40], abs=3)

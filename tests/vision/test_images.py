@@ -2,6 +2,7 @@
 
 import gc
 import io
+import re
 import struct
 import zlib
 
@@ -12,7 +13,7 @@ from PIL import Image, ImageCms, ImageFile, ImageOps, TiffImagePlugin
 
 from sglang_mm_resident._errors import Refusal
 from sglang_mm_resident._vision.images import open_image
-from tests.vision.recording import numbered, record
+from tests.vision.recording import box, numbered, record
 
 NOISE = np.random.default_rng(0).integers(0, 256, (40, 56, 3), np.uint8)
 PHOTO = Image.fromarray(NOISE)
@@ -213,17 +214,14 @@ def test_a_phones_jpeg_shows_its_main_picture():
     assert np.array_equal(shown(data), np.rot90(shown(saved(PHOTO, "JPEG")), -1))
 
 
-def heic(pixels, quarters):
+def heic(pixels, quarters, more=b"\0\0\0\x08free"):
     """One HEVC frame in HEIF's boxes, since pi-heif cannot write."""
-
-    def box(name, *parts):
-        return struct.pack(">I4s", 8 + sum(map(len, parts)), name) + b"".join(parts)
 
     with av.open(io.BytesIO(record([pixels], "mp4", "libx265"))) as movie:
         setup, frame = movie.streams[0].codec_context.extradata, bytes(next(movie.demux()))
     start, plain = box(b"ftyp", b"heic\0\0\0\0mif1heic"), bytes(4)
     size = box(b"ispe", plain, struct.pack(">II", *pixels.shape[1::-1]))
-    properties = box(b"ipco", box(b"hvcC", setup), size, box(b"irot", bytes([quarters])))
+    properties = box(b"ipco", box(b"hvcC", setup), size, box(b"irot", bytes([quarters])), more)
     meta = box(
         b"meta",
         plain,
@@ -231,7 +229,7 @@ def heic(pixels, quarters):
         box(b"pitm", plain, b"\0\1"),
         box(b"iloc", plain, struct.pack(">5HII", 0x4400, 1, 1, 0, 1, len(start) + 8, len(frame))),
         box(b"iinf", plain, b"\0\1", box(b"infe", b"\2\0\0\0\0\1\0\0hvc1\0")),
-        box(b"iprp", properties, box(b"ipma", plain, b"\0\0\0\1\0\1\3\x81\2\x83")),
+        box(b"iprp", properties, box(b"ipma", plain, b"\0\0\0\1\0\1\4\x81\2\x83\4")),
     )
     return start + box(b"mdat", frame) + meta
 
@@ -261,9 +259,15 @@ def three(format):
     [
         (three("TIFF"), "TIFF of 3 pages. Send each page"),
         *[(three(format), "animation of 3 frames") for format in ("GIF", "PNG", "WEBP", "AVIF")],
-        (saved(PHOTO, "PDF"), "Send one of JPEG, PNG, WEBP, AVIF, HEIF"),
-        (saved(PHOTO, "EPS"), "not an image in a known format"),
-        (b"", "not an image in a known format"),
+        (saved(PHOTO, "PDF"), "a PDF. Render each page, and send it as an image"),
+        (saved(PHOTO, "EPS"), "PostScript"),
+        (b'<?xml version="1.0"?>\n<svg/>', "an SVG drawing"),
+        (b"\n<!DOCTYPE html>", "a web page"),
+        (b"PK\3\4", "an Office document"),
+        (record(numbered(2)), "a video. Send it as one"),
+        (record(numbered(2), "matroska"), "a video. Send it as one"),
+        (saved(PHOTO, "TGA"), "not an image in a known format. Send one of JPEG, PNG, WEBP, AVIF"),
+        (b"", "empty"),
         (png(14000, 14000, 1, 0, []), "more than 178,956,970 pixels"),
         (saved(PHOTO, "JPEG").replace(b"\x08\0\x28\0\x38", b"\x08\x40\0\x40\0"), "16384 x 16384"),
     ],
@@ -299,3 +303,153 @@ def test_a_full_size_picture_does_not_outlive_its_decoding():
         assert kept.value and pictures_alive() == 0
     finally:
         gc.enable()
+
+
+def test_what_follows_a_pngs_end_is_not_read():
+    hidden = chunk(b"eXIf", oriented(6).tobytes()[6:])
+    whole = saved(PHOTO, "PNG")
+    assert np.array_equal(shown(whole + hidden), NOISE)
+    assert np.array_equal(shown(whole[:-12] + bytes(1200) + hidden), NOISE)
+
+
+@pytest.mark.parametrize(
+    ("format", "options", "size"),
+    [
+        ("TIFF", {"dpi": (204, 98), "compression": "group4"}, (2244, 1728)),
+        ("TIFF", {"dpi": (204, 196)}, (1122, 1728)),
+        ("TIFF", {"dpi": (204, 408)}, (1078, 3456)),
+        ("TIFF", {"dpi": (204, 98), "exif": oriented(6)}, (1728, 2244)),
+        ("TIFF", {"resolution_unit": 1, "x_resolution": 2, "y_resolution": 1}, (2156, 1728)),
+        *[(format, {"dpi": (200, 100)}, (2156, 1728)) for format in ("PNG", "JPEG", "BMP")],
+        ("PNG", {"dpi": (200, 100), "exif": oriented(8)}, (1728, 2156)),
+        *[("TIFF", {"dpi": dpi}, (1078, 1728)) for dpi in ((300, 299), (72, 1), (72, 0))],
+    ],
+)
+def test_a_faxs_pixels_are_made_square(format, options, size):
+    page = Image.new("1", (1728, 1078), 1)
+    page.paste(0, (0, 0, 864, 539))
+    pixels = shown(saved(page, format, **options))
+    assert pixels.shape[:2] == size and (pixels < 128).mean() == pytest.approx(0.25, abs=0.001)
+
+
+def tiff(*chain):
+    """Each entry is an image, its further tags, and then the entries that hang from it."""
+    data = bytearray(b"II*\0\0\0\0\0")
+
+    def write(image, more, *children, following=0):
+        tags = {256: image.width, 257: image.height, 258: 8, 262: 2, 277: 3} | more
+        if children:
+            tags[330] = write(*children[0])
+        tags |= {273: len(data), 279: 3 * image.width * image.height}
+        data.extend(image.tobytes())
+        offset = len(data)
+        fields = (struct.pack("<HHII", tag, 4, 1, tags[tag]) for tag in sorted(tags))
+        data.extend(struct.pack("<H", len(tags)) + b"".join(fields) + struct.pack("<I", following))
+        return offset
+
+    first = 0
+    for entry in reversed(chain):
+        first = write(*entry, following=first)
+    struct.pack_into("<I", data, 4, first)
+    return bytes(data)
+
+
+SMALL, PREVIEW = PHOTO.reduce(4), {254: 1}
+
+
+@pytest.mark.parametrize(
+    "chain",
+    [
+        [(SMALL, PREVIEW, (PHOTO, {}))],
+        [(SMALL, {}, (PHOTO, {}))],
+        [(SMALL, PREVIEW), (PHOTO, {})],
+        [(SMALL, {255: 2}), (PHOTO, {})],
+        [(PHOTO, {}, (SMALL, {}))],
+        [(PHOTO, {}), (PHOTO.rotate(9), {254: 4})],
+        [(SMALL, PREVIEW), (PHOTO, PREVIEW)],
+        [(SMALL, PREVIEW | {274: 6}, (PHOTO.rotate(90, expand=True), {}))],
+    ],
+)
+def test_a_tiffs_picture_is_found_behind_its_preview(chain):
+    assert np.array_equal(shown(tiff(*chain)), NOISE)
+
+
+@pytest.mark.parametrize(
+    ("chain", "cause"),
+    [
+        ([(SMALL, PREVIEW, (PHOTO, {262: 32803}))], "camera's raw file"),
+        ([(SMALL, PREVIEW, (PHOTO, {}))] * 2, "TIFF of 2 pages"),
+        ([(PHOTO, {}, (PHOTO, {}))], "TIFF of 2 pages"),
+    ],
+)
+def test_a_preview_never_stands_in_for_what_we_cannot_show(chain, cause):
+    with pytest.raises(Refusal, match=cause):
+        open_image(tiff(*chain))
+
+
+def tagged(format, colour, primaries, transfer):
+    image = Image.new("RGB", (64, 64), colour)
+    tags = bytes([primaries, transfer, 0, 1])
+    if format == "PNG":
+        return png(1, 1, 8, 2, [bytes(colour)], chunk(b"cICP", tags))
+    if format == "JPEG":
+        icc = profile(b"mntr", b"RGB ", b"XYZ ", b"cicp", b"cicp" + bytes(4) + tags)
+        return saved(image, format, icc_profile=icc, quality=100)
+    nclx = b"nclx" + struct.pack(">2H", primaries, transfer)
+    if format == "HEIC":
+        return heic(np.asarray(image), 0, box(b"colr", nclx, b"\0\6\0"))
+    return re.sub(b"nclx....", lambda _: nclx, saved(image, format, quality=100), flags=re.DOTALL)
+
+
+@pytest.mark.parametrize("format", ["PNG", "JPEG", "AVIF", "HEIC"])
+@pytest.mark.parametrize(("transfer", "white"), [(16, 148), (18, 191)])
+def test_hdr_is_shown_as_in_a_clip(format, transfer, white):
+    """By ITU-R BT.2408, a grey card has 26 nits and a signal of 38%, where white has 203 nits."""
+    assert apart(shown(tagged(format, (97,) * 3, 9, transfer)), 108) <= 3
+    assert apart(shown(tagged(format, (white,) * 3, 9, transfer)), 225) <= 4
+
+
+@pytest.mark.parametrize("format", ["PNG", "AVIF", "HEIC"])
+def test_wide_colours_are_converted(format):
+    """CSS Color 4 gives sRGB's (200, 90, 40) as this in Display P3."""
+    assert apart(shown(tagged(format, (187, 97, 54), 12, 13)), (200, 90, 40)) <= 4
+
+
+@pytest.mark.parametrize(
+    ("chunks", "grey"),
+    [
+        ([(b"cICP", b"\1\x08\0\1")], 188),
+        ([(b"cICP", b"\1\x0d\0\0")], 130),
+        ([(b"cICP", b"\1\x0d\0\1"), (b"gAMA", struct.pack(">I", 100_000))], 128),
+        ([(b"gAMA", struct.pack(">I", 100_000))], 188),
+        ([(b"gAMA", struct.pack(">I", 100_000)), (b"sRGB", b"\0")], 128),
+        ([(b"gAMA", struct.pack(">I", 45_455))], 128),
+        ([(b"gAMA", bytes(4)), (b"cHRM", bytes(32))], 128),
+    ],
+)
+def test_a_pngs_own_curve(chunks, grey):
+    assert apart(shown(png(1, 1, 8, 0, [b"\x80"], *(chunk(*c) for c in chunks))), grey) == 0
+
+
+def with_property(avif, added):
+    """One more for the main picture, whose pixels then lie further on."""
+    data, more = bytearray(avif), len(added) + 1
+
+    def grow(at, by):
+        struct.pack_into(">I", data, at, struct.unpack_from(">I", data, at)[0] + by)
+
+    grow(data.index(b"iloc") + 18, more)
+    links = data.index(b"ipma")
+    data[links + 14] += 1
+    data.insert(links + 14 + data[links + 14], 0x80 + data[links + 14])
+    for name, by in ((b"meta", more), (b"iprp", more), (b"ipco", more - 1), (b"ipma", 1)):
+        grow(data.index(name) - 4, by)
+    data[links - 4 : links - 4] = added
+    return bytes(data)
+
+
+def test_an_avifs_crop_and_pixel_aspect():
+    whole = shown(data := saved(PHOTO, "AVIF"))
+    clap = box(b"clap", struct.pack(">8i", 20, 1, 10, 1, -8, 1, 5, 1))
+    assert np.array_equal(shown(with_property(data, clap)), whole[20:30, 10:30])
+    assert shown(with_property(data, box(b"pasp", struct.pack(">2I", 2, 1)))).shape == (40, 112, 3)
