@@ -58,6 +58,8 @@ class Clips:
     caption: Callable[[Any, Sequence[float]], str] | None = None
     # (config) -> positions a second. Without it, a step takes one position.
     pace: Callable[[Any], float] | None = None
+    # () -> the options that an operator has set by variables
+    limits: Callable[[], dict[str, float]] = dict
 
 
 @dataclass(frozen=True)

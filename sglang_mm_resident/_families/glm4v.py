@@ -21,20 +21,24 @@ def _fit(fit: Fit) -> Size:
 def _defaults(processor: Any) -> dict[str, float]:
     video = processor.video_processor
     # The most that either of GLM's samplers takes.
-    return {"fps": video.fps, "max_frames": max(640, int(video.max_duration * video.fps))}
+    return {"max_frames": max(640, int(video.max_duration * video.fps))}
 
 
 def _sample(processor: Any, total: int, rate: float, options: Any) -> list[int]:
     """By the checkpoint's own sampler: 4.1V's takes a fixed rate, and 4.6V's follows the length."""
+    from transformers import Glm4vVideoProcessor
     from transformers.video_utils import VideoMetadata
 
     if options.nframes:
         return spread(options.nframes, total)
     video = processor.video_processor
-    # Past twice the clip's rate it finds no more frames, but its work grows on.
-    fps = min(options.fps, max(2 * rate, video.fps))
     clip = VideoMetadata(total_num_frames=total, fps=rate, duration=total / rate)
-    taken = [int(index) for index in video.sample_frames(clip, fps=fps)]
+    if options.fps:  # which only 4.1V's heeds
+        # Past twice the clip's rate it finds no more frames, but its work grows on.
+        fps = min(options.fps, max(2 * rate, video.fps))
+        taken = Glm4vVideoProcessor.sample_frames(video, clip, fps=fps).tolist()
+    else:
+        taken = video.sample_frames(clip).tolist()
     if len(taken) < (fewest := min(options.min_frames or 1, total)):
         return spread(fewest, total)
     return [taken[index] for index in spread(options.max_frames, len(taken))]

@@ -27,12 +27,16 @@ def _defaults(processor: Any) -> dict[str, float]:
     return {
         "min_pixels": 128 * token,
         "max_pixels": 768 * token,
-        # SGLang lets an operator set this one by a variable.
-        "total_pixels": float(os.environ.get("VIDEO_MAX_PIXELS", 128_000 * token * 0.9)),
+        "total_pixels": 128_000 * token * 0.9,
         "fps": 2,
         "min_frames": 4,
         "max_frames": video.max_frames,
     }
+
+
+def _limits() -> dict[str, float]:
+    total = os.environ.get("VIDEO_MAX_PIXELS")
+    return {"total_pixels": float(total)} if total else {}
 
 
 def _sample(processor: Any, total: int, rate: float, options: Any) -> list[int]:
@@ -44,5 +48,5 @@ def _sample(processor: Any, total: int, rate: float, options: Any) -> list[int]:
     return spread(int(min(wanted, options.max_frames, total)) // step * step, total)
 
 
-CLIPS = Clips(Sizing(fit_area), _defaults, _sample)
+CLIPS = Clips(Sizing(fit_area), _defaults, _sample, limits=_limits)
 QWEN2_VL = Family(qwen_tokens, Sizing(fit_area), CLIPS)

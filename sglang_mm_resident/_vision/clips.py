@@ -7,7 +7,7 @@ import threading
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import av
@@ -50,6 +50,10 @@ class Clip:
     _view: View
     _colours: colours.Convert | None
     _decoders: int
+
+    def with_data(self, data: bytes) -> "Clip":
+        """So that what was learnt of a file can be kept without the file."""
+        return replace(self, _data=data)
 
     def decode(self, indices: Sequence[int], resize: Resize, stop: threading.Event) -> np.ndarray:
         """(indices, height, width, 3) uint8. Several threads call `resize`, a frame at a time."""

@@ -35,6 +35,8 @@ def avif_properties(data: bytes) -> dict[bytes, memoryview]:
     meta = _find(_boxes(memoryview(data)), b"meta")[4:]
     main, lists = int.from_bytes(_find(_boxes(meta), b"pitm")[4:], "big"), _inside(meta, b"iprp")
     every, links = list(_boxes(_inside(lists, b"ipco"))), _inside(lists, b"ipma")
+    if len(links) < 8:
+        return {}
     id_bytes, width, at = 4 if links[0] else 2, 1 + (links[3] & 1), 8
     while at < len(links):
         item, count = int.from_bytes(links[at : at + id_bytes], "big"), links[at + id_bytes]

@@ -7,13 +7,15 @@ import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from fractions import Fraction
+from typing import Any
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageOps
 
 from sglang_mm_resident._errors import Refusal
+from sglang_mm_resident._families.family import spread
 from sglang_mm_resident._vision import clips, images
-from sglang_mm_resident._vision.decoding import require_pixels
+from sglang_mm_resident._vision.decoding import Resize, require_pixels
 from sglang_mm_resident._vision.options import Options
 from sglang_mm_resident._vision.recipe import Recipe
 
@@ -21,6 +23,8 @@ from sglang_mm_resident._vision.recipe import Recipe
 _MAX_TICKS = 1 << 17
 # Containers round times to a millisecond.
 _ROUNDING = 1e-3
+# Of a list of frames, as Qwen's loader and SGLang assume.
+_FRAMES_A_SECOND = 2
 
 
 @dataclass(frozen=True)
@@ -63,14 +67,32 @@ def open_image(data: bytes | Image.Image, recipe: Recipe, options: Options) -> H
     return Header(area // recipe.side**2, None, peak, lambda stop: picture.decode(resize))
 
 
-def open_video(data: bytes, recipe: Recipe, options: Options) -> Header:
+def open_video(clip: clips.Clip, recipe: Recipe, options: Options) -> Header:
     assert recipe.clips is not None
-    clip = clips.open_clip(data)
     shown = timeline(clip.times, clip.duration)
     # The nearest fraction undoes the division's error, which could cost a step.
     fps = float(Fraction(len(shown) / clip.duration).limit_denominator(10**9))
     ticks = recipe.clips.sample(recipe.processor, len(shown), fps, options)
-    timing = Timing(tuple(ticks), len(shown), fps)
+    return _header(clip, shown, Timing(tuple(ticks), len(shown), fps), recipe, options)
+
+
+def open_frames(frames: list[Any], recipe: Recipe, options: Options) -> Header:
+    """A clip that its client has sampled, `fps` times a second, and sized."""
+    ticks = spread(options.nframes or options.max_frames or len(frames), len(frames))
+    timing = Timing(tuple(ticks), len(frames), options.fps or _FRAMES_A_SECOND)
+    if options.min_pixels == recipe.defaults.min_pixels:
+        options = options._replace(min_pixels=None)
+    return _header(_Stills(frames), np.arange(len(frames)), timing, recipe, options)
+
+
+def _header(
+    clip: "clips.Clip | _Stills",
+    shown: np.ndarray,
+    timing: Timing,
+    recipe: Recipe,
+    options: Options,
+) -> Header:
+    ticks = list(timing.indices)
     indices = shown[ticks + ticks[-1:] * (-len(ticks) % recipe.spec.temporal)].tolist()
     require_pixels(size := recipe.size(clip.size, len(indices), options))
     resize = functools.partial(recipe.resize, size=size)
@@ -78,6 +100,34 @@ def open_video(data: bytes, recipe: Recipe, options: Options) -> Header:
     tokens = pixels // recipe.spec.temporal // recipe.side**2
     peak = clip.peak_bytes + 3 * pixels
     return Header(tokens, timing, peak, lambda stop: clip.decode(indices, resize, stop))
+
+
+class _Stills:
+    def __init__(self, frames: list[Any]) -> None:
+        self._pictures = []
+        for number, frame in enumerate(frames):
+            with reading(f"frame {number}"):
+                self._pictures.append(images.open_image(frame))
+        self.size = self._pictures[0].size
+        self.peak_bytes = 2 * max(picture.peak_bytes for picture in self._pictures)
+
+    def decode(self, indices: list[int], resize: Resize, stop: threading.Event) -> np.ndarray:
+        def fitted(padded: np.ndarray) -> np.ndarray:
+            if padded.shape[1:3] != self.size:
+                frame = Image.fromarray(padded[0, ..., :3])
+                padded = np.array(ImageOps.pad(frame, self.size[::-1]))[None]
+            return resize(padded)
+
+        result: Any = None
+        for place, index in enumerate(indices):
+            if stop.is_set():
+                raise InterruptedError("its request ended")
+            with reading(f"frame {index}"):
+                (frame,) = self._pictures[index].decode(fitted)
+            if result is None:
+                result = np.empty((len(indices), *frame.shape), np.uint8)
+            result[place] = frame
+        return result
 
 
 def timeline(starts: np.ndarray, duration: float) -> np.ndarray:

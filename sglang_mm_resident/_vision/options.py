@@ -12,12 +12,16 @@ logger = logging.getLogger(__name__)
 _SIZE = ("shortest_edge", "longest_edge")
 _PIXELS = ("min_pixels", "max_pixels")
 _RESIZED = ("resized_height", "resized_width")
-_WHOLE = (*_RESIZED, "nframes", "min_frames", "max_frames")
+# GLM's, each with the option that says the same in pixels.
+_IN_TOKENS = {"max_tokens_per_frame": "max_pixels", "max_image_tokens": "total_pixels"}
+_OTHER_SPELLINGS = {"num_frames": "nframes", "total_max_pixels": "total_pixels"}
+_WHOLE = (*_RESIZED, *_IN_TOKENS, "nframes", "num_frames", "min_frames", "max_frames")
 _SECTIONS = {"image": "images_kwargs", "video": "videos_kwargs"}
 # Each option that asks for at least so much, and the one that bounds it.
 _FLOORS = (_SIZE, _PIXELS, ("min_frames", "max_frames"), ("nframes", "max_frames"))
 _CEILINGS = ("longest_edge", "max_pixels", "total_pixels", "max_frames")
 _MAX_ASPECT = 200
+UNBOUNDED = 2**53
 
 
 class Options(NamedTuple):
@@ -36,38 +40,43 @@ class Options(NamedTuple):
     max_frames: int | None = None
 
 
+_NUMBERS = (*Options._fields, *_IN_TOKENS, *_OTHER_SPELLINGS)
+NAMES = frozenset((*_NUMBERS, "size"))
+
+
 def unknown(settings: Mapping[str, Any]) -> set[str]:
-    return set(settings) - {*Options._fields, "size", *_SECTIONS.values()}
+    return set(settings) - {*NAMES, *_SECTIONS.values()}
 
 
-def configured(own: Options, modality: str, side: int, settings: Any) -> Options:
-    """The checkpoint's `own` under the operator's `settings`, which may raise any limit."""
-    given = _parsed(settings, modality)
+def configured(own: Options, given: dict[str, Any], side: int) -> tuple[Options, Options]:
+    """The checkpoint's `own` under the operator's: the defaults, and the most to be had."""
+    given = dict(given)
     if "nframes" in given:
         given.setdefault("max_frames", given["nframes"])
     if "resized_height" in given:
         rows, columns = (max(round(given[name] / side), 1) for name in _RESIZED)
         given.setdefault("max_pixels", rows * columns * side**2)
-    for floor, ceiling in _FLOORS:
-        if floor in given and ceiling not in given and (most := getattr(own, ceiling)):
-            given[ceiling] = max(most, given[floor])
-    return _floors_lowered(_over(own, given))
+    defaults = _floors_lowered(_over(own, given))
+    return defaults, defaults._replace(**{n: UNBOUNDED for n in _CEILINGS if n not in given})
 
 
-def layered(base: Options, modality: str, *layers: Any) -> Options:
-    """The server's `base` under a request's `layers`. The last wins, but none raises a limit."""
-    options = base
-    for layer in filter(None, layers):
-        options = _over(options, _parsed(layer, modality))
+def layered(defaults: Options, most: Options, layers: list[dict[str, Any]]) -> Options:
+    """The server's `defaults` under a request's `layers`. The last wins, within `most`."""
+    options = functools.reduce(_over, layers, defaults)
     for name in _CEILINGS:
-        if (most := getattr(base, name)) and getattr(options, name) > most:
+        if (getattr(options, name) or 0) > (limit := getattr(most, name)):
             _warn_once(f"a request's {name} is held to the server's; --mm-process-config sets that")
-            options = options._replace(**{name: most})
+            options = options._replace(**{name: limit})
     return _floors_lowered(options)
 
 
 def _over(base: Options, given: dict[str, Any]) -> Options:
-    return (base._replace(nframes=None) if "fps" in given else base)._replace(**given)
+    """A floor lifts any limit that was set before it."""
+    options = (base._replace(nframes=None) if "fps" in given else base)._replace(**given)
+    for floor, ceiling in _FLOORS:
+        if given.get(floor, 0) > (getattr(options, ceiling) or UNBOUNDED):
+            options = options._replace(**{ceiling: given[floor]})
+    return options
 
 
 def _floors_lowered(options: Options) -> Options:
@@ -77,16 +86,21 @@ def _floors_lowered(options: Options) -> Options:
     return options
 
 
-def _parsed(layer: Any, modality: str) -> dict[str, Any]:
+def parsed(layer: Any, modality: str, side: int) -> dict[str, Any]:
+    """Checked, and by the names of `Options`. `side` is the pixels along one token."""
     settings = _mapping("processor options", layer)
     settings |= _mapping(_SECTIONS[modality], settings.get(_SECTIONS[modality]))
     size = _mapping("size", settings.get("size"))
     settings |= {name: size[name] for name in _SIZE if name in size}
     if unknown(settings):
-        known = ", ".join(("size", *Options._fields[2:]))
-        _warn_once(f"processor options other than {known} are ignored")
-    names = [name for name in Options._fields if settings.get(name) is not None]
-    given = {name: _number(name, settings[name]) for name in names}
+        _warn_once(f"processor options other than {', '.join(sorted(NAMES))} are ignored")
+    given = {n: _number(n, settings[n]) for n in _NUMBERS if settings.get(n) is not None}
+    for name, usual in _OTHER_SPELLINGS.items():
+        if name in given:
+            given.setdefault(usual, given.pop(name))
+    for name, usual in _IN_TOKENS.items() if modality == "video" else ():
+        if name in given:
+            given[usual] = min(given.pop(name) * side**2, given.get(usual, UNBOUNDED))
     _require_consistent(given)
     if modality == "video":
         return given
@@ -95,7 +109,7 @@ def _parsed(layer: Any, modality: str) -> dict[str, Any]:
 
 
 def _number(name: str, value: Any) -> float:
-    if type(value) not in (int, float) or not 0 < value < 2**53:
+    if type(value) not in (int, float) or not 0 < value < UNBOUNDED:
         raise Refusal("options", f"{name} must be a positive number, not {value!r:.40}.")
     if name in _WHOLE and value != int(value):
         raise Refusal("options", f"{name} must be a whole number, not {value}.")

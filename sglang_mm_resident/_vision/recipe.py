@@ -10,17 +10,22 @@ from PIL import Image
 from torchvision.transforms.v2 import functional as vision
 from transformers.image_processing_backends import TorchvisionBackend
 
+from sglang_mm_resident._errors import Refusal
 from sglang_mm_resident._families.family import Clips, Family, Fit, Size, Sizing
 from sglang_mm_resident._families.qwen2_vl import fit_area
-from sglang_mm_resident._vision.options import Options, configured
+from sglang_mm_resident._vision.options import UNBOUNDED, Options, configured, layered, parsed
 from sglang_mm_resident.kernels._patchify import PatchSpec
+
+# What a request may raise an image or a frame to, unless the operator sets a limit.
+MOST_ASKED = 4096 * 4096
 
 
 @dataclass(frozen=True)
 class Recipe:
     modality: str
     spec: PatchSpec
-    defaults: Options  # the server's, which are also the ceilings
+    defaults: Options
+    most: Options  # with the operator's limits, and none of the checkpoint's
     sizing: Sizing
     clips: Clips | None  # None for images
     processor: Any
@@ -40,25 +45,42 @@ class Recipe:
         sizing = clips.sizing if clips else family.images
         others: dict[str, Any] = clips.defaults(processor) if clips else {}
         own = Options(*sizing.edges(part), **others)
-        defaults = configured(own, modality, spec.patch * spec.merge, settings)
+        side = spec.patch * spec.merge
+        given = (clips.limits() if clips else {}) | parsed(settings, modality, side)
         pillow = not isinstance(part, TorchvisionBackend)
-        return cls(modality, spec, defaults, sizing, clips, processor, pillow)
+        return cls(modality, spec, *configured(own, given, side), sizing, clips, processor, pillow)
 
     @property
     def side(self) -> int:
         """The pixels along one token."""
         return self.spec.patch * self.spec.merge
 
+    def options(self, *layers: Any) -> Options:
+        """Under those that a request gives, of which the last wins."""
+        asked = (parsed(layer, self.modality, self.side) for layer in layers if layer)
+        return layered(self.defaults, self.most, [self._room(given) | given for given in asked])
+
     def size(self, stored: Size, frames: int, options: Options) -> Size:
         """Of an image, or of each of a clip's `frames`."""
         frames += -frames % self.spec.temporal
         size = self._size(stored, frames, options)
+        if options == self.defaults:
+            return size
+        edge = self.most.longest_edge / self._summed(frames)
+        most = min(edge, self._frame_budget(frames, self.most))
+        if math.prod(size) <= math.prod(self._size(stored, frames, self.defaults)):
+            return size
         # A floor is met by rounding up, and outranks a clip's total. A request's must not use
-        # either to pass the server's limit.
-        edge = self.defaults.longest_edge / self._summed(frames)
-        most = min(edge, self._frame_budget(frames, self.defaults))
-        if math.prod(size) > max(most, math.prod(self._size(stored, frames, self.defaults))):
-            return fit_area(self._fit(size, frames, 1, most))
+        # either to pass the operator's limit.
+        if math.prod(size) > most:
+            size = fit_area(self._fit(size, frames, 1, most))
+        by_operator = min(self.most.longest_edge, self.most.max_pixels or UNBOUNDED) < UNBOUNDED
+        if math.prod(size) > MOST_ASKED and not by_operator:
+            raise Refusal(
+                "limit",
+                f"its options ask for {size[1]} x {size[0]} pixels. Lower min_pixels or "
+                f"max_pixels: the limit is {MOST_ASKED:,}, unless --mm-process-config sets one.",
+            )
         return size
 
     def resize(self, frames: np.ndarray, size: Size) -> np.ndarray:
@@ -73,6 +95,16 @@ class Recipe:
         planes = torch.from_numpy(frames).permute(0, 3, 1, 2)
         planes = vision.resize(planes, list(size), vision.InterpolationMode.BICUBIC, antialias=True)
         return np.ascontiguousarray(planes.permute(0, 2, 3, 1).numpy())
+
+    def _room(self, given: dict[str, Any]) -> dict[str, Any]:
+        """A clip has several limits. One that a request raises lifts those that would undo it."""
+        if "resized_height" in given:
+            return dict.fromkeys(("longest_edge", "max_pixels", "total_pixels"), UNBOUNDED)
+        if self.sizing.sums_frames:
+            edge = given.get("total_pixels", 0) * self.spec.temporal
+        else:
+            edge = max(given.get("max_pixels", 0), given.get("min_pixels", 0))
+        return {"longest_edge": edge} if edge > self.defaults.longest_edge else {}
 
     def _size(self, size: Size, frames: int, options: Options) -> Size:
         """A frame's own bounds come first, and the checkpoint's rule last."""

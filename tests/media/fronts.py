@@ -6,7 +6,6 @@ import tempfile
 from pathlib import Path
 from threading import Event
 from types import SimpleNamespace
-from unittest import mock
 
 import numpy as np
 import torch
@@ -14,7 +13,7 @@ import torch
 from bench.harness import checkpoint
 from bench.harness.judge import Judge
 from sglang_mm_resident._families import FAMILIES
-from sglang_mm_resident._vision import clips, files, options
+from sglang_mm_resident._vision import clips, files
 from sglang_mm_resident._vision.prompt import Composer
 from sglang_mm_resident._vision.recipe import Recipe
 from sglang_mm_resident.kernels._patchify import patchify_twin
@@ -40,7 +39,7 @@ class Front:
 
     def asking(self, modality, request):
         recipe = self.recipe(modality)
-        return recipe, options.layered(recipe.defaults, modality, request)
+        return recipe, recipe.options(request)
 
     def image_size(self, size, /, **request):
         recipe, asked = self.asking("image", request)
@@ -65,12 +64,15 @@ class Front:
         clip = SimpleNamespace(
             size=size, times=times, duration=duration, peak_bytes=0, decode=decode
         )
-        with mock.patch.object(clips, "open_clip", return_value=clip):
-            return _media(recipe, files.open_video(b"", recipe, asked), taken=taken)
+        return _media(recipe, files.open_video(clip, recipe, asked), taken=taken)
 
     def recorded(self, data):
         recipe = self.recipe("video")
-        return _media(recipe, files.open_video(data, recipe, recipe.defaults))
+        return _media(recipe, files.open_video(clips.open_clip(data), recipe, recipe.defaults))
+
+    def listed(self, frames, **request):
+        recipe, asked = self.asking("video", request)
+        return _media(recipe, files.open_frames(frames, recipe, asked))
 
     def even_clip(self, size, total, fps, frames=None, /, **request):
         return self.clip(size, np.arange(total) / fps, total / fps, frames, **request)

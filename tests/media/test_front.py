@@ -8,6 +8,7 @@ import torch
 import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from PIL import Image as pil
 from sglang.srt.layers.rotary_embedding import MRotaryEmbedding
 
 from bench.harness.prompts import Image, Prompt, Video
@@ -114,6 +115,25 @@ def test_a_clip_of_one_frame_fills_one_step(family, settings):
     assert numbers(clip.pixels) == [1, 1]
     ((_, spans),) = front.lay_out(front.judge.text(Prompt(Video(1, 1))), [clip]).placed
     assert [last + 1 - first for first, last in spans] == [clip.tokens]
+
+
+@pytest.mark.parametrize("family", ["qwen2.5-vl", "qwen3-vl", "glm4v"])
+@pytest.mark.parametrize("asked", [{}, {"fps": 0.5}])
+def test_a_list_of_frames_is_the_clip_that_the_judge_makes_of_them(family, asked):
+    front, clip = Front(family), Video(128, 64, 6, asked.get("fps", 2))
+    right = front.judge.encode(prompt := Prompt(clip, "?"), frame_floor=1)
+    media = front.listed(clip.pixels(), **asked)
+    layout = front.lay_out(front.judge.text(prompt), [media])
+    assert layout.ids == right["input_ids"][0].tolist()
+    assert layout.positions.tolist() == front.judge.positions(right).tolist()
+    assert torch.equal(torch.cat(list(patches(media))), right["pixel_values_videos"].flatten(1))
+
+
+def test_a_list_keeps_every_frame_and_fits_each_into_the_first():
+    frames = [pil.fromarray(frame) for frame in (*numbered(2, 56, 112), numbered(3, 112, 224)[2])]
+    assert numbers(Front("qwen2.5-vl").listed(frames).pixels) == [0, 1, 2, 2]
+    with pytest.raises(Refusal, match="frame 1: it is a PDF"):
+        Front("qwen2.5-vl").listed([frames[0], b"%PDF-1.7"])
 
 
 def test_a_refusal_spells_the_familys_own_placeholder():

@@ -24,7 +24,7 @@ from bench.harness.prompts import Image, Video
 from sglang_mm_resident._errors import Refusal
 from sglang_mm_resident._srt import media, status
 from sglang_mm_resident._srt.media import check, downloads, intake, sources
-from sglang_mm_resident._vision import budget, files, tasks
+from sglang_mm_resident._vision import budget, clips, files, tasks
 from tests.media.origin import origin, until
 
 PIXELS = 56 * 56 * 3
@@ -155,6 +155,47 @@ def test_a_request_carries_few_pixels_and_shares_more_once(front):
     assert [asyncio.run(send(page))[0].pixels.file for page in pages] == [None, None]
     first, again = ([m.pixels.file for m in asyncio.run(send(*pages, png()))] for _ in range(2))
     assert first == again and first[0].exists() and first[1].exists() and first[2] is None
+
+
+def test_a_clip_is_scanned_once_whoever_asks_and_holds_up_nobody(front, monkeypatch):
+    send, clip, gate, real = (
+        front(threads=2),
+        Video(56, 56, 8).url(),
+        threading.Event(),
+        clips.open_clip,
+    )
+    monkeypatch.setattr(clips, "open_clip", scan := mock.Mock())
+    scan.side_effect = lambda data: gate.wait(20) and real(data)
+
+    def ask(frames, **tenant):
+        return send(video_data=[{"url": clip, "nframes": frames}], **tenant)
+
+    async def scenario():
+        asking = [asyncio.create_task(ask(frames)) for frames in (2, 4) * 24]
+        await until(lambda: scan.called)
+        await asyncio.wait_for(send(png()), 10)
+        asking.pop(0).cancel()
+        gate.set()
+        await asyncio.gather(*asking)
+        assert (await ask(6))[0].shape[0] == 3
+        assert scan.call_count == 1 and decoded() == 4
+        await ask(6, cache_salt="another")
+        assert scan.call_count == 2
+
+    asyncio.run(scenario())
+
+
+@pytest.mark.parametrize(
+    ("fields", "name"),
+    [
+        ({"image_data": [{"detail": "low"}]}, r"image_data\[0\] must be one file"),
+        ({"image_data": ["a", ["b", "c"]]}, r"image_data\[1\] must be one file"),
+        *[({"video_data": [clip]}, "or a list of frames") for clip in ([], [None], [["a"]], {})],
+    ],
+)
+def test_an_item_of_no_known_form_is_named(fields, name):
+    with pytest.raises(Refusal, match=name):
+        sources.of_request(fields.get("image_data"), SimpleNamespace(**fields))
 
 
 def test_tenants_share_nothing(front):

@@ -8,6 +8,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from PIL import Image as pil
 from qwen_vl_utils import vision_process as loader
 from transformers.video_utils import VideoMetadata
 
@@ -105,13 +106,70 @@ def test_a_request_cannot_pass_the_servers_megapixel(family, asked):
         assert math.prod(front.image_size(size, **asked)) <= 10**6
 
 
-def test_a_request_moves_freely_below_the_ceiling_and_an_operator_raises_it():
+def test_a_checkpoints_limit_is_a_default_and_an_operators_a_ceiling():
     front, page = Front("qwen2.5-vl"), (2800, 2800)
+    assert front.image_size(page) == (980, 980)
     assert front.image_size(page, max_pixels=280**2) == (280, 280)
-    assert front.image_size((28, 28), min_pixels=280**2) == (280, 280)
-    assert front.image_size(page, max_pixels=2800**2) == front.image_size(page) == (980, 980)
+    assert front.image_size((28, 28), min_pixels=1400**2) == (1400, 1400)
+    assert front.image_size(page, max_pixels=10**12) == page
     assert Front("qwen2.5-vl", max_pixels=2800**2).image_size(page) == page
+    assert Front("qwen2.5-vl", max_pixels=1400**2).image_size(page, max_pixels=10**7)[0] == 1400
+    assert Front("qwen2.5-vl", min_pixels=1400**2).image_size(page, max_pixels=10**7) == page
     assert len(Front("qwen2.5-vl", max_frames=2000).even_clip(HD, 2000, 2).taken) == 2000
+    assert len(front.even_clip(HD, 2000, 2, nframes=1000).taken) == 1000
+
+
+@pytest.mark.parametrize("family", ["qwen2.5-vl", "qwen3-vl", "glm-ocr", "paddleocr-vl"])
+def test_a_raised_limit_gives_the_size_of_the_checkpoints_own_processor(family):
+    front, size = Front(family), {"shortest_edge": 112_896, "longest_edge": 1_605_632}
+    own = front.judge.processor.image_processor
+    ((_, *grid),) = own(pil.new("RGB", (1654, 2339)), size=size)["image_grid_thw"].tolist()
+    raised = front.image_size((2339, 1654), min_pixels=112_896, max_pixels=1_605_632)
+    assert raised == tuple(own.patch_size * n for n in grid) != front.image_size((2339, 1654))
+
+
+@pytest.mark.parametrize("family", ["qwen2.5-vl", "glm4v", "paddleocr-vl"])
+def test_a_request_may_raise_a_limit_only_so_far(family):
+    front, poster = Front(family), (5600, 5600)
+    assert front.image_size((4060, 4060), max_pixels=10**9) == (4060, 4060)
+    for size, asked in ((poster, {"max_pixels": 10**9}), ((56, 56), {"min_pixels": 10**8})):
+        with pytest.raises(Refusal, match="max_pixels: the limit is 16,777,216"):
+            front.image_size(size, **asked)
+    allowed = Front(family, max_pixels=10**8)
+    assert allowed.image_size((56, 56), min_pixels=5 * 10**7)[0] > 4096
+
+
+@pytest.mark.parametrize(
+    ("family", "asked", "size"),
+    [
+        ("qwen2.5-vl", {"max_pixels": 3_000_000}, (1092, 1932)),
+        ("qwen3-vl", {"max_pixels": 3_000_000, "total_pixels": 10**8}, (1088, 1920)),
+        ("glm4v", {"total_pixels": 10**8}, (1092, 1932)),
+        ("qwen3-vl", {"resized_height": 1280, "resized_width": 1280}, (1280, 1280)),
+    ],
+)
+def test_a_request_raises_a_clips_size(family, asked, size):
+    assert Front(family).even_clip((1080, 1920), 8, 2, **asked).pixels.shape[1:3] == size
+
+
+def test_an_operators_variable_is_a_ceiling(monkeypatch):
+    monkeypatch.setenv("VIDEO_MAX_PIXELS", "1e6")
+    assert Front("qwen2.5-vl").even_clip(HD, 8, 2, total_pixels=10**8).tokens * 28**2 <= 10**6
+
+
+@pytest.mark.parametrize("family", ["glm4v", "glm4v-moe", "glm-ocr", "qwen2.5-vl"])
+@pytest.mark.parametrize(
+    ("asked", "shape"),
+    [
+        ({"fps": 1}, (2, 16, 16)),
+        ({"fps": 2, "max_frames": 6}, (3, 16, 16)),
+        ({"num_frames": 4, "max_tokens_per_frame": 16}, (2, 4, 4)),
+        ({"fps": 1, "max_image_tokens": 288}, (2, 12, 12)),
+        ({"fps": 1, "total_max_pixels": 288 * 28**2}, (2, 12, 12)),
+    ],
+)
+def test_the_options_of_sglangs_schema(family, asked, shape):
+    assert Front(family, **ROOMY).even_clip((448, 448), 40, 10, **asked).shape == shape
 
 
 large = st.integers(1, 10**4) | st.integers(1, 10**12)

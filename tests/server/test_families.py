@@ -50,3 +50,41 @@ def test_a_chat_with_each_kind_of_media(server, judge, family):
     assert chat.ok, chat.text
     assert "stock_reasons" not in server.counters()["media"]
     client.assert_nothing_left_to_stock(server)
+
+
+def chat(server, kind, item, **body):
+    messages = [{"role": "user", "content": [{"type": kind, kind: item}]}]
+    return server.post("/v1/chat/completions", {"messages": messages, "max_tokens": 1} | body)
+
+
+def test_clips_are_served_as_asked_or_refused(server, judge, family):
+    clip = Video(448, 448, 8)
+    text, url = judge.text(Prompt(clip)), clip.url()
+    frames = [Image(56, 56, seed).url() for seed in range(4)]
+
+    def generate(item):
+        body = {"text": text or "?", "video_data": [item], "sampling_params": {"max_new_tokens": 1}}
+        return server.post("/generate", body)
+
+    for send, tokens in (
+        (lambda: generate({"url": url, "fps": 1, "max_tokens_per_frame": 4}), 2 * 4),
+        (lambda: chat(server, "video_url", {"url": url, "fps": 2, "max_tokens_per_frame": 16}), 64),
+        (lambda: generate(frames), 2 * 4),
+    ):
+        before, reply = server.counters()["media"]["encoded_tokens"], send()
+        if family == "paddleocr-vl":
+            assert reply.status_code == 400 and "takes no video" in reply.text
+        else:
+            assert reply.ok, reply.text
+            assert server.counters()["media"]["encoded_tokens"] - before == tokens
+    assert "stock_reasons" not in server.counters()["media"]
+
+
+def test_a_chat_loses_no_part(server):
+    image = {"url": Image(56, 56).url()}
+    for reply, cause in (
+        (chat(server, "audio_url", image), "takes no audio"),
+        (chat(server, "image_url", image, input_ids=[65]), "input_ids takes no image_url"),
+        (chat(server, "image_url", image | {"content_hash": "sha256:" + 64 * "0"}), "its hash is"),
+    ):
+        assert reply.status_code == 400 and cause in reply.text, reply.text

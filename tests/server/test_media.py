@@ -6,10 +6,13 @@ import hashlib
 import http.client
 import io
 import json
+import math
+import re
 import struct
 import zlib
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from pathlib import Path
 
 import pytest
 from PIL import Image as pil
@@ -230,6 +233,32 @@ def test_a_chats_images_each_take_their_own_options(server, judge):
     assert [tokens[0] - count for count in tokens] == [0, 48, 96, 0]
 
 
+def test_the_manuals_requests(server, judge):
+    manual = (Path(__file__).parents[2] / "docs/media.md").read_text()
+    token, found = side(judge) ** 2, []
+    # SGLang 0.5.23 takes several images for a batch when asked for several samples.
+    samples = 1 if judge.model.config.model_type == "qwen2_5_vl" else 2
+    image, clip = Image(448, 448).url(), Video(448, 448, 8).url()
+    for example in re.findall("```json(.*?)```", manual, re.DOTALL):
+        body = json.loads(example.replace("IMAGE", image).replace("CLIP", clip))
+        assert server.post("/flush_cache?timeout=10", **ADMIN).ok
+        spent = Spent(server)
+        if "messages" in body:
+            reply = server.post("/v1/chat/completions", body | {"max_tokens": 1, "n": samples})
+        else:
+            reply = server.post("/generate", body | {"sampling_params": {"max_new_tokens": 1}})
+        assert reply.ok, reply.text
+        found += spent("encoded_tokens")
+    small, usual = (math.isqrt(pixels // token) ** 2 for pixels in (12544, 50176))
+    assert found == [usual + small, 2 * 16, small + 2 * 4, 3 * 448**2 // token]
+
+
+def test_a_checkpoints_limit_on_pixels_may_be_raised(server, judge):
+    prompt = Prompt(Image(37 * side(judge), 36 * side(judge)), "?")
+    reply = generate(server, prompt, 1, mm_processor_kwargs={"max_pixels": 10**7})
+    assert_right(judge, judge.encode(prompt, **ROOMY), reply)
+
+
 def test_downloads_stop_when_their_client_leaves(server, judge):
     file = File.of(Image(56, 56, 36).pixels())
     with origin(file.data) as site:
@@ -269,6 +298,9 @@ def bad_requests(judge):
     yield {"input_ids": [65, 999999, 66]}, "input_ids[1] is 999999"
     yield {"input_ids": [-1]}, "input_ids[0] is -1"
     yield {"text": "a", "return_logprob": True, "top_logprobs_num": 9999}, "top_logprobs_num"
+    yield {"text": "a", "input_embeds": [[0.0] * 256]}, "input_embeds alone"
+    yield {"text": "a", "audio_data": [image]}, "takes no audio, but the request has audio_data"
+    yield {"text": PLACEHOLDER, "image_data": [[image, image]]}, "image_data[0] must be one file"
     yield one | {"input_ids": [start, pad, 999999]}, "input_ids[2]"
     yield one | {"input_ids": [65, start]}, "ends in <|vision_start|>"
     yield one | {"input_ids": [start, pad, pad, pad, 65]}, "takes 1 or 4"
@@ -343,7 +375,8 @@ def test_a_trusted_hash_stands_for_its_file_or_keeps_stocks_path(server, judge):
         return
     check(server, judge, Prompt("Again", files[1], "?"), 2, image_data=[known])
     assert chat(server, {"url": known}, {"url": "", "content_hash": known}).ok
-    assert spent("decoded", "found_by_hash") == [3, 3]
+    check(server, judge, Prompt(files[1]), 2, image_data=[{"url": "/gone", "content_hash": known}])
+    assert spent("decoded", "found_by_hash") == [3, 4]
     reply = chat(server, {"url": "sha256:" + 64 * "0"})
     assert reply.status_code == 400 and "Send the file" in reply.text
     client.assert_nothing_left_to_stock(server)

@@ -4,7 +4,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from bench.harness.judge import generated
 from bench.harness.prompts import Image, Prompt
 from sglang_mm_resident._switches import PLUGIN, ROTARY, TOWER
 from tests.server import client, metrics
@@ -31,13 +30,10 @@ class TestPipelineParallel:
         assert len(metrics.check(server)) == 1
         assert server.counters()["media"]["ahead"]["reason"].endswith("run different steps")
 
-    def test_input_embeds_after_an_image_request(self, server, judge):
-        client.check(server, judge, client.ONE_IMAGE)
-        # SGLang's Qwen2.5-VL embeds the placeholder token 1 whatever it is sent, so send that.
-        tokens = [1] * 30
-        embeds = judge.model.get_input_embeddings().weight[tokens].tolist()
-        reply = client.generate(server, client.TEXT, text=None, input_embeds=embeds)
-        assert judge.verdict([tokens], *generated(reply)).right
+    def test_input_embeds_are_refused_since_the_model_would_ignore_them(self, server, judge):
+        embeds = judge.model.get_input_embeddings().weight[[65, 66]].tolist()
+        reply = server.post("/generate", {"input_embeds": embeds})
+        assert reply.status_code == 400 and "cannot use input_embeds" in reply.text
 
 
 class TestDataParallel:

@@ -387,6 +387,12 @@ def test_a_preview_never_stands_in_for_what_we_cannot_show(chain, cause):
         open_image(tiff(*chain))
 
 
+def test_a_bigtiff():
+    assert np.array_equal(shown(saved(PHOTO, "TIFF", big_tiff=True)), NOISE)
+    with pytest.raises(Refusal, match="TIFF of 2 pages"):
+        open_image(saved(PHOTO, "TIFF", big_tiff=True, save_all=True, append_images=[PHOTO]))
+
+
 def tagged(format, colour, primaries, transfer):
     image = Image.new("RGB", (64, 64), colour)
     tags = bytes([primaries, transfer, 0, 1])

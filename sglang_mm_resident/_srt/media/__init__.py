@@ -31,9 +31,9 @@ def before_resolving(server_args: Any) -> None:
 def front_seams() -> list[Seam]:
     if not MEDIA.on:
         return []
-    from sglang_mm_resident._srt.media import packing, processor, transport
+    from sglang_mm_resident._srt.media import packing, processor, schema, transport
 
-    return [*processor.seams(), *transport.seams(), *packing.seams()]
+    return [*processor.seams(), *transport.seams(), *packing.seams(), *schema.seams()]
 
 
 def seams() -> list[Seam]:

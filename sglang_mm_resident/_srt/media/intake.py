@@ -15,8 +15,7 @@ from sglang_mm_resident._srt import status
 from sglang_mm_resident._srt.media import downloads, transport
 from sglang_mm_resident._srt.media.sources import Source
 from sglang_mm_resident._vision import budget, files, tasks
-from sglang_mm_resident._vision.library import Library, Media, Unseen, key_of
-from sglang_mm_resident._vision.options import layered
+from sglang_mm_resident._vision.library import Library, Media, Unscanned, Unseen, key_of
 from sglang_mm_resident._vision.recipe import Recipe
 
 # As SGLang 1.0.1 has it. 0.5.23 has no such limit.
@@ -127,6 +126,8 @@ class Intake:
             source = sources[index]
             run: Any = self._downloads.run if source.is_remote else in_thread
             found[index], read = await run(self._identify, source, request)
+            if isinstance(found[index], Unscanned):
+                found[index] = await self.library.scan(found[index])
             if read is None:
                 _BY_HASH.add()
             tokens, size = tokens + found[index].tokens, size + (read or 0)
@@ -151,10 +152,10 @@ class Intake:
             self.library.put(shared[one.key])
         return prompt.lay_out([shared.get(one.key, one) for one in media])
 
-    def _identify(self, source: Source, request: Any) -> tuple[Media | Unseen, int | None]:
+    def _identify(self, source: Source, request: Any) -> tuple[Any, int | None]:
         """With the bytes read, if any. A URL or path is read each time: it may have changed."""
         recipe, given = self.recipes[source.modality], getattr(request, "mm_processor_kwargs", None)
-        options = layered(recipe.defaults, source.modality, given, source.options)
+        options = recipe.options(given, *source.options)
         tenant = getattr(request, "cache_salt", None), getattr(request, "extra_key", None)
         with files.reading(source.name):
             if source.claimed and self._trusts_hashes:
@@ -166,10 +167,13 @@ class Intake:
                 untrusted = "a hash alone needs SGLang 1.0.1's --trust-mm-content-hashes"
                 cause = trusted if self._trusts_hashes else untrusted
                 raise Refusal("unknown_hash", f"{cause}. Send the file.")
-            data, digest = source.read()
-            key = key_of(digest, recipe, options, tenant)
-            media = self.library.get(key) or Unseen.of(source.name, key, data, recipe, options)
-            return media, len(data) if isinstance(data, bytes) else 0
+            data, digest, size = source.read(MAX_FILE_BYTES)
+            if known := self.library.get(key := key_of(digest, recipe, options, tenant)):
+                return known, size
+            if source.modality == "video" and isinstance(data, bytes):
+                scan_key = key_of(digest, recipe, None, tenant)
+                return Unscanned(source.name, key, data, recipe, options, scan_key), size
+            return Unseen.of(source.name, key, data, recipe, options), size
 
     def _require_within_limits(self, tokens: int, size: int) -> None:
         if tokens > self._max_tokens:

@@ -26,6 +26,7 @@ from sglang_mm_resident._vision.prompt import Composer, Layout
 MAX_ITEMS = 4096
 _CACHE_MB = 512
 _THREADS = 32
+_CHAT_ROUTES = ("/chat/completions", "/invocations")
 
 
 class ResidentProcessor:
@@ -47,6 +48,7 @@ class ResidentProcessor:
             threads=mm.mm_io_worker_num or _THREADS,
             trusts_hashes=rules.trusts_hashes(),
         )
+        self.modalities = self._intake.recipes.keys()
         # The HTTP request behind each request id, which SGLang does not show to a processor.
         self.clients: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
 
@@ -60,29 +62,28 @@ class ResidentProcessor:
             # SGLang 0.5.23 would make them the identity, which any client could then forge.
             request_obj.mm_hashes = None
             status.log_once("mm_hashes are ignored: media is known by its bytes", logging.WARNING)
-        count = len(image_data or ()) + len(getattr(request_obj, "video_data", None) or ())
-        if count > MAX_ITEMS:
-            raise counted(Refusal("limit", f"{count} images and videos; the limit is {MAX_ITEMS}."))
-        given = sources.of_request(image_data, request_obj)
-        if reason := rules.why_not_request(request_obj, given, self._intake.recipes):
-            rules.REASONS.add(reason)
-            return await self._stock.process_mm_data_async(
-                image_data=image_data, input_text=input_text, request_obj=request_obj, **kwargs
-            )
+        client = self.clients.get(getattr(request_obj, "rid", ""))
+        chat = client and client.scope["path"].endswith(_CHAT_ROUTES) and await client.json()
         try:
-            return await self._serve(given, input_text, request_obj)
+            _require_few(len(image_data or ()) + len(getattr(request_obj, "video_data", ()) or ()))
+            given = sources.of_request(image_data, request_obj, chat)
+            _require_few(sum(len(source.files) for source in given))
+            rules.require_taken(request_obj, given, self._stock)
+            if not (reason := rules.why_not_request(request_obj, given, self.modalities)):
+                return await self._serve(given, input_text, request_obj, client)
         except Refusal as refusal:
             raise counted(refusal) from None
+        rules.REASONS.add(reason)
+        return await self._stock.process_mm_data_async(
+            image_data=image_data, input_text=input_text, request_obj=request_obj, **kwargs
+        )
 
-    async def _serve(self, given: list[Source], text: Any, request: Any) -> Any:
-        intake, client = self._intake, self.clients.get(getattr(request, "rid", ""))
-        if client and client.scope["path"].endswith("/chat/completions"):
-            sources.add_chat_options(given, await client.json())
+    async def _serve(self, given: list[Source], text: Any, request: Any, client: Any) -> Any:
         images = sum(source.modality == "image" for source in given)
         tokenize = functools.partial(self._token_ids, text, request, images)
         length = 0 if text is None else len(text)
         prompt = _Prompt(self._composer, tokenize, length, images, len(given) - images)
-        return await intake.load(given, request, prompt, functools.partial(_watch, client))
+        return await self._intake.load(given, request, prompt, functools.partial(_watch, client))
 
     def _token_ids(self, prompt: Any, request: Any, images: int) -> list[int]:
         if not isinstance(prompt, str):
@@ -129,6 +130,11 @@ class _Prompt:
     def lay_out(self, media: list[Media]) -> Any:
         layout = self.composer.compose(self._ids, self._runs, media)
         return describe(layout, self.composer.token_ids)
+
+
+def _require_few(count: int) -> None:
+    if count > MAX_ITEMS:
+        raise Refusal("limit", f"{count} images, videos and frames; the limit is {MAX_ITEMS}.")
 
 
 async def _watch(client: Any) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 from sglang.srt.model_loader.utils import get_resolved_model_impl
 from sglang.srt.runtime_context import get_disagg, get_mm
 
+from sglang_mm_resident._errors import Refusal
 from sglang_mm_resident._families import FAMILIES
 from sglang_mm_resident._srt import compat, status
 from sglang_mm_resident._srt.media.conflicts import why_not_settings
@@ -35,13 +36,33 @@ def why_not_model(model_config: Any) -> str | None:
     return why_not_settings(get_mm(), get_disagg(), get_resolved_model_impl(model_config))
 
 
+def _has_audio(request: Any) -> bool:
+    return any(entry is not None for entry in getattr(request, "audio_data", None) or ())
+
+
 def trusts_hashes() -> bool:
     return bool(get_mm().trust_mm_content_hashes) and compat.IS_1 and SHARED.on
 
 
+def require_taken(request: Any, sources: list[Source], stock: Any) -> None:
+    """SGLang would answer without the media that this model cannot take."""
+    name = stock.hf_config.model_type
+    clips = [source for source in sources if source.modality == "video"]
+    if clips and not FAMILIES[name].clips:
+        raise Refusal("modality", f"{name} takes no video. Send each frame as an image.")
+    of_clips = clips and getattr(request, "use_audio_in_video", False)
+    for field, given in (
+        ("audio_data", _has_audio(request)),
+        ("use_audio_in_video", of_clips),
+        ("use_audio", any(clip.wants_sound for clip in clips)),
+    ):
+        if given and stock.mm_tokens.audio_token_id is None:
+            raise Refusal("modality", f"{name} takes no audio, but the request has {field}.")
+
+
 def why_not_request(request: Any, sources: list[Source], served: Container[str]) -> str | None:
     """A label of `REASONS`. `served` has the modalities whose pixels we reproduce."""
-    if getattr(request, "audio_data", None):
+    if _has_audio(request):
         return "audio"
     hashes = getattr(request, "mm_content_hashes", None)
     if hashes and get_mm().trust_mm_content_hashes and not trusts_hashes():

@@ -1,11 +1,10 @@
 """A request's images and clips as the client gave them, and their bytes."""
 
-import functools
 import hashlib
 import math
 from collections import defaultdict, deque
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, is_dataclass
 from typing import Any
 
 from PIL import Image
@@ -13,28 +12,37 @@ from sglang.srt.multimodal.cache import parse_content_hash, snapshot_media
 
 from sglang_mm_resident._errors import Refusal
 from sglang_mm_resident._srt import compat
+from sglang_mm_resident._vision.options import NAMES
+
+_PICTURES = (str, bytes, Image.Image)
 
 
 @dataclass(slots=True)
 class Source:
     modality: str
     index: int
-    data: Any  # a URL, a path, base64, bytes, a Pillow image, or something for stock
-    claimed: str | None  # its hash, by the client's word
-    options: Any
+    # A URL, a path, base64, bytes, a Pillow image, a clip's list of those, or something for stock.
+    data: Any
+    claimed: str | None = None  # its hash, by the client's word
+    options: tuple[Any, ...] = ()  # the last wins
+    wants_sound: bool = False
 
     @property
     def name(self) -> str:
         return f"{self.modality}_data[{self.index}]"
 
     @property
+    def files(self) -> list[Any]:
+        is_frames = self.modality == "video" and isinstance(self.data, list)
+        return self.data if is_frames else [self.data]
+
+    @property
     def is_file(self) -> bool:
-        kinds = (str, bytes, Image.Image) if self.modality == "image" else (str, bytes)
-        return isinstance(self.data, kinds)
+        return all(isinstance(file, _PICTURES) for file in self.files)
 
     @property
     def is_remote(self) -> bool:
-        return isinstance(self.data, str) and self.data.startswith(("http://", "https://"))
+        return any(isinstance(f, str) and f.startswith(("http://", "https://")) for f in self.files)
 
     @property
     def inline_bytes(self) -> float:
@@ -43,60 +51,92 @@ class Source:
         inline = isinstance(data, bytes) or (isinstance(data, str) and data.startswith("data:"))
         return len(data) if inline and self.modality == "image" and not self.claimed else math.inf
 
-    def read(self) -> tuple[Any, str]:
-        """Its content, with a digest. Blocks, under SGLang's rules for URLs and paths."""
-        if self.modality == "video":
-            data = compat.video_bytes(self.data)
-            digest = f"sha256:{hashlib.sha256(data).hexdigest()}"
+    def read(self, most_bytes: int) -> tuple[Any, str, int]:
+        """Its content, digest and size. Blocks, under SGLang's rules for URLs and paths."""
+        if self.modality == "image":
+            data, digest, size = _read_picture(self.data, self.claimed)
+        elif isinstance(self.data, list):
+            data, digest, size = [], "frames", 0
+            for file in self.data:
+                frame, own_digest, own_size = _read_picture(file, None)
+                data.append(frame)
+                digest, size = digest + own_digest, size + own_size
+                if size > most_bytes:
+                    raise Refusal("limit", f"its frames exceed {most_bytes >> 20:,} MiB.")
+            _require_hash("none, as it is a list", self.claimed)
         else:
-            snapshot = snapshot_media(self.data)
-            data, digest = snapshot.data, snapshot.content_digest
-        if self.claimed and parse_content_hash(self.claimed) != digest:
-            raise Refusal("media", f"its hash is {digest}, not {self.claimed}.")
-        if isinstance(data, Image.Image):
-            digest += repr(data.info)  # such as its orientation, which SGLang's digest leaves out
-        return data, digest
+            data = compat.video_bytes(self.data)
+            digest, size = f"sha256:{hashlib.sha256(data).hexdigest()}", len(data)
+            _require_hash(digest, self.claimed)
+        return data, digest, size
 
 
-def of_request(images: Any, request: Any) -> list[Source]:
+def _read_picture(file: Any, claimed: str | None) -> tuple[Any, str, int]:
+    snapshot = snapshot_media(file)
+    data, digest = snapshot.data, snapshot.content_digest
+    _require_hash(digest, claimed)
+    if isinstance(data, Image.Image):
+        # Such as its orientation, which SGLang's digest leaves out.
+        return data, digest + repr(data.info), 0
+    return data, digest, len(data)
+
+
+def _require_hash(digest: str, claimed: str | None) -> None:
+    if claimed and parse_content_hash(claimed) != digest:
+        raise Refusal("media", f"its hash is {digest}, not {claimed}.")
+
+
+def of_request(images: Any, request: Any, chat: Any = None) -> list[Source]:
+    """`chat` is the request's JSON, since SGLang's schema and templates drop most of each part."""
     hashes = dict(enumerate(getattr(request, "mm_content_hashes", None) or ()))
-    videos = getattr(request, "video_data", None)
-    return [
-        _source(modality, index, entry, hashes.get(index) if modality == "image" else None)
-        for modality, entries in (("image", images), ("video", videos))
-        for index, entry in enumerate(entries or ())
-        if entry is not None
-    ]
+    parts, found = _chat_parts(chat), []
+    for modality, entries in (("image", images), ("video", getattr(request, "video_data", None))):
+        for index, entry in enumerate(entries or ()):
+            if entry is None:
+                continue
+            fields = _fields(entry)
+            # By URL, since a template may reorder or drop messages.
+            waiting = isinstance(url := fields["url"], str) and parts and parts[modality, url]
+            claimed = hashes.get(index) if modality == "image" else None
+            found.append(_source(modality, index, fields, waiting and waiting.popleft(), claimed))
+    return found
 
 
-def _source(modality: str, index: int, entry: Any, claimed: str | None) -> Source:
-    data, options = entry, None
-    if not isinstance(entry, str | bytes):
-        own: Any = entry.get if isinstance(entry, Mapping) else functools.partial(getattr, entry)
-        claimed, options = claimed or own("content_hash", None), own("preprocess_kwargs", None)
-        if not (isinstance(entry, Mapping) and "format" in entry):
-            data = own("url", "" if claimed else entry)
-    if isinstance(data, str) and data.startswith("sha256:"):
-        data, claimed = "", data
-    return Source(modality, index, data, claimed, options)
+def _fields(entry: Any) -> dict[str, Any]:
+    if isinstance(entry, Mapping) and "format" not in entry:
+        return {"url": "" if entry.get("content_hash") else None, **entry}
+    return vars(entry) if is_dataclass(entry) and hasattr(entry, "url") else {"url": entry}
 
 
-def add_chat_options(sources: list[Source], body: Any) -> None:
-    """SGLang's schema for chat drops each part's `preprocess_kwargs`, so read the JSON."""
-    parts = [
-        given
-        for message in body["messages"]
-        if isinstance(content := message.get("content"), list)
-        for part in content
-        if isinstance(part, dict) and (given := part.get("image_url") or part.get("video_url"))
-    ]
-    if not any(isinstance(part, dict) and part.get("preprocess_kwargs") for part in parts):
-        return
-    # By URL, since a template may reorder or drop messages.
-    options: defaultdict[Any, deque[Any]] = defaultdict(deque)
-    for part in parts:
-        part = part if isinstance(part, dict) else {"url": part}
-        options[part.get("url") or part.get("content_hash")].append(part.get("preprocess_kwargs"))
-    for source in sources:
-        if (waiting := options[source.data or source.claimed]) and (own := waiting.popleft()):
-            source.options = (source.options or {}) | own if isinstance(own, dict) else own
+def _source(modality: str, index: int, fields: Any, part: Any, claimed: str | None) -> Source:
+    nested = fields.get("preprocess_kwargs")
+    if part:  # SGLang has parsed some of its plain fields, and calls those `preprocess_kwargs`
+        fields, nested = part | (nested or {}), part.get("preprocess_kwargs")
+    plain = {name: value for name, value in fields.items() if name in NAMES}
+    source = Source(modality, index, fields["url"], claimed or fields.get("content_hash"))
+    source.options, source.wants_sound = (nested, plain), bool(fields.get("use_audio"))
+    if isinstance(source.data, str) and source.data.startswith("sha256:"):
+        source.data, source.claimed = "", source.data
+    elif isinstance(source.data, list | tuple) and modality == "video":
+        # GLM's processor takes decoded frames with their times, which we leave to it.
+        source.data = [f if _is_timed(f) else _fields(f)["url"] for f in source.data]
+    if not source.files or any(file is None or isinstance(file, list) for file in source.files):
+        form = "a file, or a list of frames" if modality == "video" else "one file"
+        raise Refusal("media", f"{source.name} must be {form}: a URL, a path or base64.")
+    return source
+
+
+def _is_timed(frame: Any) -> bool:
+    return isinstance(frame, Mapping) and "frame_image" in frame
+
+
+def _chat_parts(body: Any) -> defaultdict[tuple[str, Any], deque[Any]]:
+    parts: defaultdict[tuple[str, Any], deque[Any]] = defaultdict(deque)
+    for message in body["messages"] if body else ():
+        content = message.get("content")
+        for part in content if isinstance(content, list) else ():
+            modality = str(part.get("type")).removesuffix("_url") if isinstance(part, dict) else ""
+            if modality in ("image", "video") and (given := part.get(f"{modality}_url")):
+                given = given if isinstance(given, dict) else {"url": given}
+                parts[modality, given.get("url")].append(given)
+    return parts

@@ -1,10 +1,11 @@
-"""Refuses the requests that would stop a scheduler, for every model."""
+"""Refuses the requests that would stop a scheduler, or lose a part, for every model."""
 
 from collections.abc import Callable
 from typing import Any
 
 from sglang_mm_resident._errors import Refusal
 from sglang_mm_resident._srt.refusals import counted, require_token_ids
+from sglang_mm_resident._srt.requests import dropped
 from sglang_mm_resident._srt.seams import Seam
 
 
@@ -12,13 +13,15 @@ def front_seams() -> list[Seam]:
     from sglang_mm_resident._srt.requests import overhead  # a scheduler imports no HTTP server
 
     target = "sglang.srt.managers.tokenizer_manager.TokenizerManager._validate_one_request"
-    return [Seam(target, _validate, uses=("obj", "input_ids")), *overhead.seams()]
+    ours = Seam(target, _validate, uses=("obj", "input_ids"))
+    return [ours, *dropped.seams(), *overhead.seams()]
 
 
 def _validate(
     original: Callable[..., None], manager: Any, obj: Any, input_ids: Any, **options: Any
 ) -> None:
     try:
+        dropped.check(obj, manager)
         _check(obj, input_ids, manager.model_config)
     except Refusal as refusal:
         raise counted(refusal) from None
