@@ -57,6 +57,7 @@ FEATURES = (
     Feature("shared.decode", _switches.SHARED, passing_causes=("rows",)),
     Feature("runs", _switches.RUNS, passing_causes=("memory", "rows", *STOCK_FIELDS)),
     Feature("moe", _switches.MOE),
+    Feature("replicas"),
 )
 
 

@@ -8,7 +8,7 @@ from sglang.srt.runtime_context import get_mm, publish
 
 from sglang_mm_resident._families import FAMILIES
 from sglang_mm_resident._features import Verdict
-from sglang_mm_resident._srt import moe, positions
+from sglang_mm_resident._srt import moe, positions, replicas
 from sglang_mm_resident._srt.media import rules as media_rules
 from sglang_mm_resident._srt.media.check import why_not_options
 from sglang_mm_resident._srt.media.scheduler import why_not_ahead
@@ -38,6 +38,7 @@ def forecast(server_args: Any) -> Forecast:
         **_shared(config),
         "runs": _verdict(step_rules.why_no_runs(server_args), model="has plain attention"),
         "moe": _moe(model),
+        "replicas": _verdict(replicas.why_not(server_args)),
     }
     for name in verdicts:
         whole, _, part = name.partition(".")

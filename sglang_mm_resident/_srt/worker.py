@@ -9,6 +9,7 @@ from sglang_mm_resident._srt import (
     media,
     moe,
     positions,
+    replicas,
     reporting,
     rotary,
     steps,
@@ -18,7 +19,7 @@ from sglang_mm_resident._srt.fixes import compiled_rope_table
 from sglang_mm_resident._srt.seams import Seam, require
 
 # Each has `seams()` and `prepare(runner)`.
-FEATURES = (positions, compiled_rope_table, rotary, moe, tower, media, steps, fixes)
+FEATURES = (positions, compiled_rope_table, rotary, moe, tower, media, steps, replicas, fixes)
 
 
 class ResidentModelRunner(ModelRunner):

@@ -21,6 +21,7 @@ def test_each_flag_and_switch_that_turns_a_feature_off_is_named(launch):
     rows = command.table(
         *launch("qwen3-vl-moe-fp8"),
         "--disable-radix-cache",
+        *("--dp-size", "2", "--load-balance-method", "round_robin"),
         *("--chunked-prefill-size", "-1"),
         *("--mm-process-config", '{"video": {"backend": "other"}}'),
         env={"SGLANG_VIT_ENABLE_CUDA_GRAPH": "1", "SGLANG_MM_RESIDENT_FUSE_KV": "0"},
@@ -33,6 +34,7 @@ def test_each_flag_and_switch_that_turns_a_feature_off_is_named(launch):
         "mixed": "chunked prefill is off",
         "shared": "--disable-radix-cache is set",
         "shared.decode": "shared is off",
+        "replicas": "--load-balance-method is set",
     }
     gap = "every video is left to stock code: --mm-process-config sets backend"
     assert rows["media"] == ("on", gap)

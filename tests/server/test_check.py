@@ -17,4 +17,12 @@ def test_check_foretells_the_server_and_passes_it(default_server, checkpoints, j
     assert {name for name, (state, _) in live.items() if state == "on"} == serving
     decided = {name: row for name, row in foretold.items() if row[0] != "undecided"}
     assert decided == {name: live[name] for name in decided}
-    assert {"positions", "media", "mixed", "shared", "moe", "tower.graphs"} <= decided.keys()
+    assert {
+        "positions",
+        "media",
+        "mixed",
+        "shared",
+        "moe",
+        "replicas",
+        "tower.graphs",
+    } <= decided.keys()

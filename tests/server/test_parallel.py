@@ -1,5 +1,7 @@
 """Two ranks of each kind, on SGLang's own engine. Tensor parallelism is in the chunk tests."""
 
+import contextlib
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -15,6 +17,28 @@ MISSPELT = "SGLANG_MM_RESIDENT_ROTERY"
 def decode_steps(server):
     """Of each rank, in no particular order."""
     return [state["mm_resident"]["decode_steps"] for state in server.info()["internal_states"]]
+
+
+def page(seed):
+    return Image(112, 112, seed)
+
+
+@contextlib.contextmanager
+def placing(server):
+    """Afterwards the result has the pages that were encoded, and how requests were placed."""
+
+    def read():
+        counters = server.counters()
+        placed = {name: counters["replicas"][name] for name in ("hits", "spills", "misses")}
+        return Counter(placed, pages=counters["media"]["encoded_tokens"] / 16)
+
+    before, added = read(), {}
+    yield added
+    added.update(read() - before)
+
+
+def ranks(replies):
+    return [reply["meta_info"]["dp_rank"] for reply in replies]
 
 
 class TestPipelineParallel:
@@ -87,6 +111,59 @@ class TestDataParallel:
         assert {decoded_and_refused() for _ in range(8)} == {(decoded + 12, refused + 12)}
         metrics.check(server)
 
+    @pytest.mark.parametrize("at_once", [False, True])
+    def test_twelve_pages_are_encoded_once_each(self, server, judge, at_once):
+        replies = []
+        with placing(server) as added:
+            for seed in range(1000 + 12 * at_once, 1012 + 12 * at_once):
+                prompts = [Prompt(page(seed), text) for text in ("Who?", "What?", "When?")]
+                if at_once:
+                    replies += client.judge_together(server, judge, prompts, 2)
+                else:
+                    replies += [client.generate(server, prompt, 1) for prompt in prompts]
+        assert added == {"pages": 12, "misses": 12, "hits": 24}
+        assert min(map(ranks(replies).count, (0, 1))) >= 36 / 5
+        metrics.check(server)
+
+    def test_a_logo_decides_nothing(self, server):
+        prompts = [Prompt(Image(56, 56, 1100), page(1101 + n), "?") for n in range(12)]
+        went = ranks(client.generate(server, prompt, 1) for prompt in prompts)
+        assert min(map(went.count, (0, 1))) >= 4
+
+    def test_samples_and_later_turns_stay_with_their_page(self, server):
+        first = (page(1200), "What?")
+        with placing(server) as added:
+            replies = client.generate(server, Prompt(*first), 2, sampling={"n": 8})
+            replies.append(client.generate(server, Prompt(*first, page(1201), "And?"), 1))
+        assert added["pages"] == 2 and len(set(ranks(replies))) == 1
+
+    def test_a_popular_page_uses_both_ranks(self, server):
+        with placing(server) as added:
+            replies = client.generate(server, Prompt(page(1300), "?"), 32, sampling={"n": 48})
+        assert added["pages"] == 2 and added["spills"] == 1 and set(ranks(replies)) == {0, 1}
+
+    def test_a_named_rank_wins_and_is_remembered(self, server):
+        def went(seed, **body):
+            return client.generate(server, Prompt(page(seed), "?"), 1, **body)["meta_info"][
+                "dp_rank"
+            ]
+
+        other = 1 - went(1400)
+        assert went(1400, routed_dp_rank=other) == went(1401, routed_dp_rank=other) == other
+        assert went(1401) == went(1401) == other
+
+    def test_tenants_are_strangers_and_a_flush_is_a_fresh_start(self, server):
+        prompt = Prompt("A long text. " * 30)
+        with placing(server) as added:
+            for tenant in ({}, {"cache_salt": "a"}, {"extra_key": "a"}, {"cache_salt": "a"}):
+                client.generate(server, prompt, 1, **tenant)
+            assert server.post("/flush_cache?timeout=30").ok
+            client.generate(server, prompt, 1)
+        assert added == {"misses": 4, "hits": 1}
+
+    def test_a_session_stays_on_its_rank(self, server, judge):
+        client.check_session(server, judge, streaming=False)
+
     def test_rotation_off_keeps_the_pool(self, server, judge):
         client.check(server, judge, client.ONE_IMAGE)
         client.assert_nothing_left_to_stock(server)
@@ -103,4 +180,5 @@ def test_dp_attention_with_an_idle_rank(servers, judges):
     idle, busy = sorted(decode_steps(server))
     assert idle in before and busy > max(before)
     client.check_together(server, judge)
+    assert server.counters()["replicas"]["hits"] > 0
     assert len(metrics.check(server)) == 2

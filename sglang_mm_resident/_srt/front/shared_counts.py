@@ -1,4 +1,4 @@
-"""Lets any one of several tokenizer workers report the counts of them all.
+"""Lets any tokenizer worker report the counts of them all, and of the data-parallel controller.
 
 Each writes through to a memory-mapped file of its own, in a folder that the launching process
 makes. The file outlives its worker, so totals do not fall when one is restarted.
