@@ -16,7 +16,7 @@ class NoReport(Exception):
 
 
 def fetch(url: str) -> Report:
-    info = Control(NoReport).get(url.rstrip("/"), "/server_info")
+    info = Control(NoReport).get(url, "/server_info")
     if not info.get("mm_resident"):
         raise NoReport(f"{url} runs without our plugin: its /server_info has no mm_resident")
     return info["mm_resident"]
