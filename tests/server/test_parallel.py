@@ -5,13 +5,15 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import requests
 
 from bench.harness.prompts import Image, Prompt
-from sglang_mm_resident._switches import PLUGIN, ROTARY, TOWER
+from sglang_mm_resident._switches import MIXED, PLUGIN, ROTARY, TOWER
 from tests.server import client, metrics
 from tests.server.launching import SGLANG_SERVE, TORCH, TRITON, TWO_RANKS
 
 MISSPELT = "SGLANG_MM_RESIDENT_ROTERY"
+NO_LOGPROBS = {"return_logprob": False}  # which would prevent mixing
 
 
 def decode_steps(server):
@@ -66,7 +68,7 @@ class TestDataParallel:
     @pytest.fixture
     def server(self, servers):
         env = TORCH | TWO_RANKS | {PLUGIN.variable: "yes", ROTARY.variable: "0", MISSPELT: "1"}
-        env[TOWER.variable] = "0"
+        env |= {TOWER.variable: "0", MIXED.variable: "1"}
         flags = ("--dp", "2", "--tokenizer-worker-num", "2", "--enable-metrics")
         return servers(*flags, env=env, launcher=SGLANG_SERVE)
 
@@ -160,6 +162,23 @@ class TestDataParallel:
             assert server.post("/flush_cache?timeout=30").ok
             client.generate(server, prompt, 1)
         assert added == {"misses": 4, "hits": 1}
+
+    def test_a_rank_reports_its_stream_during_mixed_steps(self, server):
+        def running():
+            loads = requests.get(server.url + "/v1/loads", timeout=60).json()["loads"]
+            return sum(load["num_running_reqs"] for load in loads)
+
+        text = Prompt("A long prompt. " * 200)
+        with client.another_stream(server), ThreadPoolExecutor(2) as threads:
+            assert any(running() for _ in range(5000))
+            mixed = server.counters()["mixed"]["eager_steps"]
+            prompts = [
+                threads.submit(client.generate, server, text, 1, routed_dp_rank=rank, **NO_LOGPROBS)
+                for rank in (0, 1)
+            ]
+            while not all(prompt.done() for prompt in prompts):
+                assert running() >= 1
+            assert server.counters()["mixed"]["eager_steps"] > mixed
 
     def test_a_session_stays_on_its_rank(self, server, judge):
         client.check_session(server, judge, streaming=False)

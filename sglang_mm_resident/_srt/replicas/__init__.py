@@ -16,11 +16,17 @@ _CONFLICTING_FLAGS = ("elastic_ep_backend", "use_ray", "language_only")
 
 def seams() -> "list[Seam]":
     from sglang_mm_resident._srt.replicas.controller import ResidentController
+    from sglang_mm_resident._srt.replicas.load import count_every_step
     from sglang_mm_resident._srt.seams import Seam
 
-    target = "sglang.srt.managers.data_parallel_controller.DataParallelController"
+    managers = "sglang.srt.managers"
     uses = ("__init__", "round_robin_scheduler", "send_control_message")
-    return [Seam(target, ResidentController, uses)]
+    return [
+        Seam(
+            f"{managers}.data_parallel_controller.DataParallelController", ResidentController, uses
+        ),
+        Seam(f"{managers}.scheduler.Scheduler.init_load_inquirer", count_every_step),
+    ]
 
 
 def prepare(runner: Any) -> None:
