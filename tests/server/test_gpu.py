@@ -116,8 +116,8 @@ def runs_agree_with_transformers(run):
 @on("default", "split_backends", "qwen35_mixed")
 def runs_follow_grammars_and_sample_within_top_k(run):
     words, prompt = "the quick brown fox jumps", Prompt("Spell:")
-    for stop, right in ((None, words), (["jumps", "own"], "the quick br")):
-        sampling = {"regex": words, "stop": stop, "ignore_eos": False}
+    for stops, right in ((None, words), (["jumps", "own"], "the quick br")):
+        sampling = {"regex": words, "stop": stops, "ignore_eos": False}
         assert client.generate(run.server, prompt, 60, sampling=sampling)["text"] == right
     sampling = {"temperature": 5, "top_k": 3, "presence_penalty": 1}
     reply = client.generate(run.server, prompt, 99, sampling=sampling, top_logprobs_num=3)
