@@ -11,13 +11,16 @@ import math
 import random
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 from uuid import uuid4
 
 import requests
 
+from sglang_mm_resident._switches import MIXED, RUNS, SHARED
+
 from .harness.prompts import Image, Prompt
-from .harness.server import Server
+from .harness.server import Server, serve
 
 Body = dict[str, Any]
 
@@ -57,6 +60,33 @@ FIELDS: dict[str, Body] = {name: {"sampling_params": each} for name, each in _SA
 _VOLATILE = ("id", "num_retractions", "cached_tokens", "weight_versions")
 _CLOCKS = ("_ts", "_time", "latency", "throughput", "cached_tokens_details")
 _OPENINGS = ("Once upon a time, ", "The capital of France is ", "def main(): ", "Dear Ann, ")
+
+_FLAGS = ("--device", "cpu", "--enable-return-hidden-states", "--enable-priority-scheduling")
+_SMALL_STEPS = ("--cuda-graph-max-bs-prefill", "100")
+_ENV = {"TRITON_INTERPRET": "0", "OMP_NUM_THREADS": "1", "TORCHDYNAMO_DISABLE": "1"}
+_OURS = _ENV | {MIXED.variable: "1", RUNS.variable: "1"}
+_UNMIXED = _ENV | {switch.variable: "0" for switch in (MIXED, RUNS, SHARED)}
+
+
+class Comparison(NamedTuple):
+    faults: list[str]
+    ours: list[Any]  # as `replies` gives them
+    counters: dict[str, Any]
+
+
+def compare(model: Path, flags: Sequence[str], bodies: Sequence[Body], stock: bool) -> Comparison:
+    """Against stock SGLang, or else our server with SGLang's scheduling."""
+    with serve(model, [*_FLAGS, *flags], env=_UNMIXED, stock=stock) as server:
+        right = replies(server, bodies)
+    with serve(model, [*_FLAGS, *flags, *_SMALL_STEPS], env=_OURS) as server:
+        ours, counters = replies(server, bodies), server.counters()
+    errors = [reply["error"] for turns in ours for reply in turns if "error" in reply]
+    faults = errors or list(differences(ours, right))
+    if not errors and sum(x["meta_info"]["cached_tokens"] > 0 for *_, x in ours) <= len(ours) / 2:
+        faults.append("most later turns found nothing cached")
+    if not counters["mixed"]["eager_steps"]:
+        faults.append("no step was mixed")
+    return Comparison(faults, ours, counters)
 
 
 def draw(count: int, seed: int, fields: dict[str, Body] = FIELDS, scale: int = 9) -> list[Body]:

@@ -18,6 +18,7 @@ import requests
 import torch
 from tqdm import tqdm
 
+from . import differences
 from .harness import checkpoint
 from .harness.files import Logo, PhoneClip, PhonePhoto
 from .harness.judge import FP32_TOLERANCE, Judge, generated
@@ -26,11 +27,20 @@ from .harness.server import Server, serve
 from .harness.signals import unwind_on_signals
 
 FLAGS = [
-    *("--device", "cpu", "--chunked-prefill-size", "64", "--enable-mixed-chunk"),
+    *("--device", "cpu", "--chunked-prefill-size", "128", "--cuda-graph-max-bs-prefill", "80"),
     *("--max-running-requests", "12", "--context-length", "1024"),
     *("--mm-preprocess-cache-size-mb", "2"),
 ]
+FAMILIES = {
+    "qwen2.5-vl": [],
+    "qwen3.5": [
+        *("--page-size", "64", "--mamba-track-interval", "64", "--max-mamba-cache-size", "200")
+    ],
+}
 ENV = {
+    "SGLANG_MM_RESIDENT_MIXED": "1",
+    "SGLANG_MM_RESIDENT_RUNS": "1",
+    "SGLANG_MM_RESIDENT_RUN_STEPS": "3",  # or most replies would end before a retraction
     "SGLANG_TEST_RETRACT": "1",
     "SGLANG_TEST_RETRACT_INTERVAL": "7",
     "OMP_NUM_THREADS": "1",
@@ -158,16 +168,17 @@ def with_another_tower(model: str | Path, directory: Path) -> Judge:
     return judge
 
 
-def soak(model: Path, count: int, seed: int) -> list[str]:
+def soak(model: Path, family_flags: list[str], count: int, seed: int) -> list[str]:
     """Return what went wrong. Transformers judges every reply."""
     draw = random.Random(seed)
-    # SGLang mixes no chunk while any request wants log-probs, so one block in three wants none.
-    jobs = [make_job(draw, logprobs=i // 50 % 3 != 1) for i in range(count)]
+    jobs = [make_job(draw, logprobs=draw.random() < 0.8) for _ in range(count)]
+    for number in range(20, count, 8):  # these read what an earlier one left in the prefix cache
+        jobs[number] = jobs[number - draw.randint(1, 20)]
     paths = model, model / "other"
     judges = Judge(model), with_another_tower(*paths)
     replies: list[requests.Response] = []
     used, key = [], secrets.token_hex()
-    flags = [*FLAGS, "--admin-api-key", key, "--weight-version", "0"]
+    flags = [*FLAGS, *family_flags, "--admin-api-key", key, "--weight-version", "0"]
     with serve(model, flags, env=ENV, progress=True) as server, ThreadPoolExecutor(16) as clients:
         traffic = Traffic(server, key, paths)
         for wave in tqdm(range(WAVES), desc="sending", disable=None):
@@ -205,26 +216,41 @@ def soak(model: Path, count: int, seed: int) -> list[str]:
         faults.append(f"steps were left to stock code: {counters['stock_steps_by_mode']}")
     if not retractions or not counters["steps_by_mode"].get("mixed"):
         faults.append("no retraction or no mixed chunk occurred: send more requests")
+    if counters["runs"]["steps"] <= counters["runs"]["visits"]:
+        faults.append("no visit took several steps")
     if not traffic.interrupted:
         faults.append("no weight update met a request in flight: send more requests")
     print(f"weight updates: {len(traffic.updates)}, sent again: {len(traffic.interrupted)}")
     print("requests:", dict(Counter(job.kind for job in jobs)))
     print(f"steps: {counters['steps_by_mode']}, retractions: {retractions}")
     print("media:", counters["media"])
-    for fault, times in Counter(faults).most_common(20):
-        print(f"FAULT ({times}x) {fault}")
-    print(f"worst log-prob error: {worst:.1e} (limit {FP32_TOLERANCE}), faults: {len(faults)}")
+    print(f"worst log-prob error: {worst:.1e} (limit {FP32_TOLERANCE})")
     return faults
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--requests", type=int, default=2000)
+    parser.add_argument("--family", nargs="+", choices=FAMILIES, default=FAMILIES)
+    parser.add_argument(
+        "--pairs", type=int, default=150, help="of request fields, compared with an unmixed server"
+    )
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--check", action="store_true", help="accepted; a fault always exits 1")
     args = parser.parse_args()
-    with tempfile.TemporaryDirectory() as directory:
-        sys.exit(bool(soak(checkpoint.build(Path(directory)), args.requests, args.seed)))
+    faults = []
+    for family in args.family:
+        print(f"{family}:")
+        with tempfile.TemporaryDirectory() as directory:
+            model, flags = checkpoint.build(Path(directory), family), FAMILIES[family]
+            found = soak(model, flags, args.requests, args.seed)
+            if bodies := differences.draw(args.pairs, args.seed):
+                found += differences.compare(model, flags, bodies, stock=False).faults
+        for fault, times in Counter(found).most_common(20):
+            print(f"FAULT ({times}x) {fault}")
+        faults += found
+    print(f"faults: {len(faults)}")
+    sys.exit(bool(faults))
 
 
 if __name__ == "__main__":

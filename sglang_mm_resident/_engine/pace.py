@@ -1,6 +1,6 @@
 """The state of mixed steps in a scheduler."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from sglang_mm_resident._engine import sizes
 from sglang_mm_resident._vision.runner import Piece
@@ -16,6 +16,7 @@ class Pace:
     tower_ran: bool = False  # in this visit, on that image
     owes_decode: bool = False
     reported_at: float = 0.0
+    hiding_logprobs: list[object] = field(default_factory=list)  # batches, while a step is chosen
 
     def step_for(self, streams: int) -> int:
         """Each stream's step reads the weights anyway. So the more streams a backlog has beside

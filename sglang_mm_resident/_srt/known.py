@@ -155,7 +155,6 @@ STOCK_FLAGS = [
 ]
 # With one of these, steps are mixed only if the switch asks. The first say that prefill is tuned.
 PREFILL_FLAGS = [
-    "chunked_prefill_size",
     "prefill_decode_interval",
     "enable_mixed_chunk",
     "cuda_graph_config",
@@ -212,6 +211,7 @@ HARMLESS_NAMESPACES = [
     "UocrDocumentConfig",
 ]
 SAFE_FLAGS = [
+    "chunked_prefill_size",
     "_*",
     "model_*",
     "load_format",

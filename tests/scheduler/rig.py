@@ -81,6 +81,8 @@ class Rig:
     def reset(self, backend, runs=False):
         self.clear()
         self.ours.clock = self._clock if runs else None
+        if self.ours.pace:
+            self.ours.pace.tower_ran = False
         status.counts.clear()
         with mock.patch("sglang_mm_resident._state.deltas.backend_name", return_value=backend):
             RequestPool(self.table)

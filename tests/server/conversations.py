@@ -76,7 +76,7 @@ class Conversations:
         ]
 
     def check_second_turns(self, seed):
-        """Mixed steps leave keys and linear states in the cache, and log-probs then judge them.
+        """Mixed steps leave keys and linear states in the cache, which later turns read.
 
         Returns the first turns' replies. SGLang notes a linear layer's state after each 64 tokens
         of a prefill piece, or at multiples of 64 in an answer, and caches a request's last note.
@@ -84,11 +84,11 @@ class Conversations:
         replies = []
         for width in (7, 13):  # one piece, then two
             prompt = Prompt(f"{seed}{width}:", self.image(width, 12, seed), "What is it?")
-            replies += self.together([prompt], 12, return_logprob=False)
+            replies += self.together([prompt], 12)
             reply = self.alone(Prompt(*prompt.parts, " And this?", self.image(2, 3, seed)))
             assert reply["meta_info"]["cached_tokens"] >= 64, (prompt, reply["meta_info"])
         crowded, lone = (Prompt(f"{seed}{mark} " + "a long story, " * 7) for mark in ":;")
-        replies += self.together([crowded], 40, return_logprob=False)
+        replies += self.together([crowded], 40)
         assert self._carry_on(crowded, replies[-1]) >= 64
         assert self._carry_on(lone, self.alone(lone, 40)) >= 128
         return replies

@@ -5,17 +5,21 @@ import pytest
 from bench.harness.judge import generated
 from bench.harness.prompts import Image, Prompt
 from bench.harness.versions import NEWEST_VERSION, OLDEST_VERSION
-from sglang_mm_resident._switches import MIXED
+from sglang_mm_resident._switches import MIXED, RUN_STEPS, RUNS
 from tests.server import client, metrics
 from tests.server.launching import OLDEST, TORCH, TWO_RANKS
 
 CHUNKS = ("--chunked-prefill-size", "32", "--enable-metrics")
-MIXING = {MIXED.variable: "1"}
+# Longer runs would end a reply before its retraction.
+STEPS = {MIXED.variable: "1", RUNS.variable: "1", RUN_STEPS.variable: "2"}
 RETRACT = {"SGLANG_TEST_RETRACT": "1", "SGLANG_TEST_RETRACT_INTERVAL": "5"}
 # The soak test has overlap and chunks on the newest.
 SETUPS = {
-    NEWEST_VERSION: (("--disable-overlap-schedule", "--tp", "2"), TORCH | TWO_RANKS),
-    OLDEST_VERSION: (("--enable-streaming-session", "--tokenizer-worker-num", "2"), OLDEST),
+    NEWEST_VERSION: (("--disable-overlap-schedule", "--tp", "2"), TORCH | TWO_RANKS | STEPS),
+    OLDEST_VERSION: (
+        ("--enable-streaming-session", "--tokenizer-worker-num", "2", "--enable-mixed-chunk"),
+        OLDEST,
+    ),
 }
 
 
@@ -23,7 +27,7 @@ class Modes:
     @pytest.fixture
     def server(self, servers):
         flags, env = SETUPS[self.version]
-        running = servers(*CHUNKS, *flags, env=env | RETRACT | MIXING)
+        running = servers(*CHUNKS, *flags, env=env | RETRACT)
         assert running.info()["version"] == self.version
         yield running
         client.assert_nothing_left_to_stock(running)
@@ -35,23 +39,6 @@ class Modes:
         assert reply["meta_info"]["prompt_tokens"] == 40
         assert after["steps_by_mode"]["extend"] - before["steps_by_mode"]["extend"] == 2
         assert after["deltas_uploaded"] - before["deltas_uploaded"] == 1
-
-    def test_mixed_chunks(self, server, judge):
-        """SGLang mixes no request that wants log-probs, so a second turn reads the first's KV."""
-        session = server.post("/open_session", {"capacity_of_str_len": 4096}).json()
-        before = server.counters()["steps_by_mode"].get("mixed", 0)
-        replies = client.check_together(
-            server, judge, return_logprob=False, session_params={"id": session}
-        )
-        counters = server.counters()
-        assert counters["mixed"]["eager_steps"] == counters["steps_by_mode"]["mixed"] >= before + 2
-        for prompt, first in zip(client.MIXED, replies, strict=True):
-            branch = {"id": session, "rid": first["meta_info"]["id"]}
-            second = client.generate(server, Prompt("?"), 2, session_params=branch)
-            history = [judge.encode(prompt), first["output_ids"], judge.encode(Prompt("?"))]
-            assert second["meta_info"]["cached_tokens"] >= second["meta_info"]["prompt_tokens"] - 2
-            assert judge.verdict(history, *generated(second)).right
-        server.post("/close_session", {"session_id": session})
 
     def test_repeated_retraction(self, server, judge):
         replies = client.check_together(server, judge, new_tokens=16)
@@ -75,6 +62,9 @@ class TestNewestWithoutOverlap(Modes):
         assert client.pools(server) == server.info()["tp_size"] == 2
         media = server.counters()["media"]
         assert media["ahead"]["tokens"] == media["encoded_tokens"] > 0
+        counters = server.counters()
+        assert counters["mixed"]["eager_steps"] == counters["steps_by_mode"]["mixed"] >= 2
+        assert counters["runs"]["steps"] > counters["runs"]["visits"]
 
 
 class TestOldest(Modes):
@@ -83,3 +73,19 @@ class TestOldest(Modes):
     @pytest.mark.parametrize("streaming", [False, True])
     def test_session(self, server, judge, streaming):
         client.check_session(server, judge, streaming)
+
+    def test_stocks_mixed_chunks(self, server, judge):
+        """SGLang mixes no request that wants log-probs, so a second turn reads the first's KV."""
+        session = server.post("/open_session", {"capacity_of_str_len": 4096}).json()
+        before = server.counters()["steps_by_mode"].get("mixed", 0)
+        replies = client.check_together(
+            server, judge, return_logprob=False, session_params={"id": session}
+        )
+        assert server.counters()["steps_by_mode"]["mixed"] >= before + 2
+        for prompt, first in zip(client.MIXED, replies, strict=True):
+            branch = {"id": session, "rid": first["meta_info"]["id"]}
+            second = client.generate(server, Prompt("?"), 2, session_params=branch)
+            history = [judge.encode(prompt), first["output_ids"], judge.encode(Prompt("?"))]
+            assert second["meta_info"]["cached_tokens"] >= second["meta_info"]["prompt_tokens"] - 2
+            assert judge.verdict(history, *generated(second)).right
+        server.post("/close_session", {"session_id": session})

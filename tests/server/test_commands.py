@@ -18,6 +18,8 @@ def run(servers, *command):
 
 
 def test_short_soak(servers):
-    output = run(servers, "bench.soak", "--requests", "200")
+    output = run(
+        servers, "bench.soak", *("--requests", "200", "--family", "qwen3.5", "--pairs", "0")
+    )
     assert all(kind in output for kind in ("aborted", *BAD_INPUT, "weight updates: 4"))
     assert output.endswith("faults: 0\n")

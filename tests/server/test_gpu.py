@@ -95,9 +95,8 @@ def prompts_replay_from_graphs(run):
 
 @on("default", *MIXED)
 def mixed_steps_replay_and_agree_with_transformers(run):
-    """SGLang mixes no request that wants log-probs, so the tokens themselves are judged."""
     with run.growth("mixed") as mixed:
-        replies = run.together(run.prompts(seed=3), return_logprob=False)
+        replies = run.together(run.prompts(seed=3))
     retracts = "SGLANG_TEST_RETRACT" in run.mode.env
     # Linear layers and an FP8 cache have prefill graphs only where SGLang chooses them.
     graphless = run.mode.family.startswith("qwen3.5") or FP8_KV[0] in run.mode.flags

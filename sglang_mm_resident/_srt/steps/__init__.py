@@ -25,6 +25,7 @@ def seams() -> list[Seam]:
         admit,
         intake,
         launch,
+        logprobs,
         media_end,
         pieces,
         results,
@@ -35,7 +36,7 @@ def seams() -> list[Seam]:
     parts = [
         launch,
         *([admit] if MIXED.on or SHARED.on else []),
-        *([pieces, intake, stalls] if MIXED.on else []),
+        *([pieces, intake, logprobs, stalls] if MIXED.on else []),
         *([media_end] if SHARED.on else []),
         *([results, sampling] if RUNS.on else []),
     ]

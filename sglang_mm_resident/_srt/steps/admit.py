@@ -1,5 +1,6 @@
 """The scheduler's choice of a step: our adder bounds its prompts, which take turns if unmixed."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -10,7 +11,7 @@ from sglang_mm_resident._engine.runner import Runner
 from sglang_mm_resident._srt.known import stock_field
 from sglang_mm_resident._srt.seams import Seam
 from sglang_mm_resident._srt.state import STATE
-from sglang_mm_resident._srt.steps import counters
+from sglang_mm_resident._srt.steps import counters, logprobs
 from sglang_mm_resident._srt.steps.adder import StepAdder, has_decoders, loads
 from sglang_mm_resident._srt.steps.leaders import Leaders
 from sglang_mm_resident._vision.runner import VisionRunner
@@ -38,7 +39,8 @@ def _admit(original: Callable[..., Any], scheduler: Any, running_batch: Any) -> 
     plain = has_decoders(running_batch) and not any(map(stock_field, running_batch.reqs))
     scheduler.is_mixed_chunk = mixes and plain
     try:
-        return _take_turns(original, scheduler, running_batch, pace)
+        with logprobs.hidden(running_batch) if mixes and plain else contextlib.nullcontext():
+            return _take_turns(original, scheduler, running_batch, pace)
     finally:
         scheduler.is_mixed_chunk = mixes
 

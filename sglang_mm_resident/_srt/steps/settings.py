@@ -17,6 +17,8 @@ logger = logging.getLogger(__name__)
 
 # Each slot holds a page table as long as the context.
 _MOST_GRAPH_SLOTS = 512
+# SGLang's own on Hopper. A user's larger chunk speeds up lone prompts, and must not stall streams.
+_USUAL_CHUNK = 8192
 
 
 def register() -> None:
@@ -27,8 +29,14 @@ def register() -> None:
 def step_limits(server_args: Any) -> tuple[int, int]:
     """The most tokens in a step, which are those of the largest graph, and the most tower work."""
     config = overrides.resolving_view(server_args)
-    chunk = config.chunked_prefill_size
-    return min(max(config.cuda_graph_config.prefill.bs), chunk), sizes.tower_work(chunk)
+    tokens = min(max(config.cuda_graph_config.prefill.bs), config.chunked_prefill_size)
+    return tokens, sizes.tower_work(_chunk(server_args))
+
+
+def _chunk(server_args: Any) -> int:
+    if given := server_args.chunked_prefill_size:
+        return min(given, _USUAL_CHUNK)
+    return overrides.resolving_view(server_args).chunked_prefill_size
 
 
 def _resolve(server_args: Any, previous: Callable[[Any], None]) -> None:
@@ -38,7 +46,7 @@ def _resolve(server_args: Any, previous: Callable[[Any], None]) -> None:
     config, model = overrides.resolving_view(server_args), overrides.model_config_of(server_args)
     locked = server_args._cuda_graph_config_locked
     given = {key for phase, key in locked if phase == Phase.PREFILL}
-    ours = _prefill_graphs(config, model, given)
+    ours = _prefill_graphs(config, model, given, _chunk(server_args))
     kept = [f"the prefill graphs' {key}" for key in sorted(given & ours.keys())]
     changes = {key: value for key, value in ours.items() if key not in given}
     settings = {"cuda_graph_config": with_phase(config.cuda_graph_config, Phase.PREFILL, **changes)}
@@ -46,8 +54,6 @@ def _resolve(server_args: Any, previous: Callable[[Any], None]) -> None:
         settings["prefill_decode_interval"] = 0
     else:
         kept.append("--prefill-decode-interval")
-    if server_args.chunked_prefill_size is not None:
-        kept.append("--chunked-prefill-size")
     # A mixed step would give its decode rows no drafts, so there the pieces take turns with them.
     if not config.speculative_algorithm:
         settings |= {"enable_mixed_chunk": True, **_backends(server_args, config, model)}
@@ -71,16 +77,14 @@ def _backends(server_args: Any, config: Any, model: Any) -> dict[str, str]:
     return chosen
 
 
-def _prefill_graphs(config: Any, model: Any, given: set[str]) -> dict[str, Any]:
+def _prefill_graphs(config: Any, model: Any, given: set[str], chunk: int) -> dict[str, Any]:
     graphs = config.cuda_graph_config
     if "bs" in given:
         tokens = max(graphs.prefill.bs)
     elif "max_bs" in given:
         tokens = graphs.prefill.max_bs
     else:
-        tokens = sizes.largest_step(
-            model.hf_text_config, config.chunked_prefill_size, config.tp_size
-        )
+        tokens = sizes.largest_step(model.hf_text_config, chunk, config.tp_size)
     return {
         "backend": rules.prefill_graph_backend(config, model),
         "max_bs": tokens,

@@ -122,12 +122,38 @@ def test_the_model_sees_no_decode_rows_media(rig):
 
 
 def test_a_stream_that_cannot_be_mixed_takes_turns_with_the_prompt(rig):
-    rig.admit(5, new_tokens=50, return_logprob=True)
+    rig.admit(5, new_tokens=50, token_type_ids=[0] * 5)
     rig.step(), rig.step()
     admit(rig, 60)
     modes = [rig.step().forward_mode.name for _ in range(6)]
     assert modes == ["EXTEND", "DECODE"] * 3
     assert reported()["unmixed_steps"] == 3
+
+
+@pytest.mark.parametrize(("stream_asks", "prompt_asks"), [(1, 0), (0, 1), (1, 1)])
+def test_logprobs_are_mixed_and_are_those_of_a_lone_request(rig, stream_asks, prompt_asks):
+    def submit(length, asks):
+        tokens, top = list(range(length, 2 * length)), {"top_logprobs_num": 2 * asks}
+        req = rig.request(length, new_tokens=9, tokens=tokens, return_logprob=bool(asks), **top)
+        req.logprob_start_len = length // 2 if asks else -1
+        return rig.submit(req)
+
+    def serve(between):
+        assert rig.scheduler.flush_cache()
+        reqs = [submit(6, stream_asks)]
+        between()
+        reqs.append(submit(60, prompt_asks))
+        rig.drain()
+        names = "input_token", "input_top", "output_token", "output_top"
+        lists = (getattr(req.logprob, f"{name}_logprobs_val") for req in reqs for name in names)
+        return [torch.tensor([x for x in each or () if x is not None]) for each in lists]
+
+    alone, together = serve(rig.drain), serve(lambda: (rig.step(), rig.step()))
+    tolerance = 1e-4 if rig.runner.dtype == torch.float32 else 0.1
+    torch.testing.assert_close(together, alone, atol=tolerance, rtol=0)
+    assert sum(map(len, alone)) == stream_asks * 2 * (2 + 9) + prompt_asks * 2 * (29 + 9)
+    assert reported().get("eager_steps", 0) + reported().get("replayed_steps", 0) == 3
+    assert not reported().get("unmixed_steps")
 
 
 def test_the_prefix_cache_gets_a_prompt_once_a_chunk_and_at_its_end(rig, monkeypatch):

@@ -170,7 +170,6 @@ def test_a_server_without_decode_graphs_gets_no_prefill_graphs(resolve):
     [
         (("--cuda-graph-max-bs-prefill", "700"), 700, "full", 0),
         (("--cuda-graph-bs-prefill", "100", "200"), 200, "full", 0),
-        (("--chunked-prefill-size", "128"), 128, "full", 0),
         (("--cuda-graph-backend-prefill", "disabled"), 4096, "disabled", 0),
         (("--prefill-decode-interval", "3"), 4096, "full", 3),
     ],
@@ -200,10 +199,11 @@ def test_a_conflict_turns_it_off_with_a_reason(resolve, conflict, reason):
     assert rules.why_not_mixed_resolved(args) == reason
 
 
-def test_unasked_it_is_on(resolve, monkeypatch):
+@pytest.mark.parametrize(("chunk", "step"), [(None, 4096), (128, 128), (4096, 2048), (65536, 4096)])
+def test_unasked_it_is_on_and_within_the_users_chunk(resolve, monkeypatch, chunk, step):
     monkeypatch.delenv(settings.MIXED.variable)
-    args, config = resolve()
-    assert config.enable_mixed_chunk
+    args, config = resolve(*(["--chunked-prefill-size", str(chunk)] if chunk else []))
+    assert config.enable_mixed_chunk and settings.step_limits(args)[0] == step
     assert rules.why_not_mixed_resolved(args) is None
 
 
@@ -212,7 +212,6 @@ def test_unasked_it_is_on(resolve, monkeypatch):
     [
         ((), {"device": "cpu"}, "no CUDA graphs"),
         ((), {"attention_backend": "trtllm_mha"}, "has not run with the trtllm_mha"),
-        (("--chunked-prefill-size", "4096"), {}, "--chunked-prefill-size is set"),
         (("--prefill-decode-interval", "0"), {}, "--prefill-decode-interval is set"),
     ],
 )
