@@ -14,8 +14,10 @@ import torch
 STREAMING_SECONDS, OTHER_SECONDS = 0.025, 0.1
 # Where the host computes the steps itself, there is nothing to hide, and runs are only tested.
 STEPS_ON_CPU = 8
-# The newest time's weight in a mean, and how far a run outlasts the host's longest recent visit.
-_NEW, _MARGIN = 0.3, 1.2
+# The newest time's weight in a mean, and how far a run outlasts the host's usual visit.
+_NEW, _MARGIN = 0.3, 1.5
+# The share of a visit for which a run's launches may keep waiting prompts from the host.
+_DELAY = 0.1
 
 
 class Overlap(Enum):
@@ -39,20 +41,27 @@ class Costs:
     prompt_tokens: float = 0.0
     visits: deque[float] = field(default_factory=lambda: deque(maxlen=8))  # on the host
 
-    def steps(self, prompt_tokens: int, limit: float, overlap: Overlap) -> int:
-        """The fewest that keep the device busy through the next visit, within the limit."""
+    def steps(self, prompt_tokens: int, limit: float, overlap: Overlap, backlog: bool) -> int:
+        """The fewest that keep the device busy through the next visit, within the limit.
+
+        Under a backlog of prompts, long runs would finish requests faster than visits admit them,
+        and the device would be busy with a few rows. So it then gets only steps that cost little.
+        """
         if not (self.step and self.visits):
             return 1
         first = max(self.step, prompt_tokens * self.prompt_seconds / max(self.prompt_tokens, 1))
         later = max(self.step, self.launch)
         most = min(max(int((limit - first) / later), 0), self.most_steps - 1)
         visit = sum(self.visits) / len(self.visits)
+        if backlog:
+            on_host = self.launch if overlap is Overlap.WHOLE else later
+            most = min(most, int(_DELAY * visit / (on_host or later)))
         if overlap is Overlap.NEVER:
             more = most
         elif overlap is Overlap.NONE:
             singly = max(visit, first) + most * max(visit, self.step)
             more = most if visit + first + most * later < singly else 0
-        elif (exposed := _MARGIN * max(self.visits) - first) <= 0:
+        elif (exposed := (1 if backlog else _MARGIN) * visit - first) <= 0:
             more = 0
         elif overlap is Overlap.LAST_STEP or self.launch >= self.step:
             more = most
@@ -93,11 +102,11 @@ class Clock:
             while self._running and self._running[0].last.query():
                 self._learn(self._running.popleft())
 
-    def steps(self, prompt_tokens: int, streams: bool, overlap: Overlap) -> int:
+    def steps(self, prompt_tokens: int, streams: bool, overlap: Overlap, backlog: bool) -> int:
         if self._on_cpu:
             return min(STEPS_ON_CPU, self.costs.most_steps)
         limit = STREAMING_SECONDS if streams else OTHER_SECONDS
-        return self.costs.steps(prompt_tokens, limit, overlap)
+        return self.costs.steps(prompt_tokens, limit, overlap, backlog)
 
     def end(self, stream: Any, prompt_tokens: int, later_steps: int) -> None:
         if self._on_cpu:

@@ -15,6 +15,7 @@ class Pace:
     spreading: Piece | None = None
     tower_ran: bool = False  # in this visit, on that image
     owes_decode: bool = False
+    hurried: bool = False  # the host was slower than the last prompts' step, and nobody streams
     reported_at: float = 0.0
     hiding_logprobs: list[object] = field(default_factory=list)  # batches, while a step is chosen
 
@@ -22,5 +23,7 @@ class Pace:
         """Each stream's step reads the weights anyway. So the more streams a backlog has beside
         it, the smaller the pieces that keep up with it.
         """
+        if self.hurried:
+            return self.step_tokens
         wanted = self.backlog // streams // sizes.SPACING * sizes.SPACING
         return min(max(wanted, sizes.smallest_step(self.step_tokens)), self.step_tokens)

@@ -20,8 +20,8 @@ def costs(step, visit, launch=0.1):
     [
         (Costs(64), 0, 0.1, Overlap.WHOLE, 1),
         (costs(7, 3), 0, 0.025, Overlap.WHOLE, 1),
-        (costs(1.1, 4), 0, 0.025, Overlap.WHOLE, 5),
-        (costs(1.1, 12), 500, 0.025, Overlap.WHOLE, 6),
+        (costs(1.1, 4), 0, 0.025, Overlap.WHOLE, 6),
+        (costs(1.1, 11), 500, 0.025, Overlap.WHOLE, 8),
         (costs(1.1, 12), 1000, 0.025, Overlap.WHOLE, 1),
         (costs(1.1, 40), 0, 0.025, Overlap.WHOLE, 22),
         (costs(1.1, 40), 1000, 0.025, Overlap.WHOLE, 5),
@@ -36,7 +36,21 @@ def costs(step, visit, launch=0.1):
     ],
 )
 def test_the_least_run_that_hides_the_host(given, prompt_tokens, limit, overlap, steps):
-    assert given.steps(prompt_tokens, limit, overlap) == steps
+    assert given.steps(prompt_tokens, limit, overlap, backlog=False) == steps
+
+
+@pytest.mark.parametrize(
+    ("given", "overlap", "steps"),
+    [
+        (costs(1.1, 45, launch=0.4), Overlap.WHOLE, 12),  # launches may take a tenth of a visit
+        (costs(1.1, 24.5), Overlap.WHOLE, 6),  # and fill only what the device would idle
+        (costs(1.1, 19), Overlap.WHOLE, 1),
+        (costs(1.1, 45), Overlap.NONE, 5),
+    ],
+)
+def test_waiting_prompts_come_before_long_runs(given, overlap, steps):
+    assert given.steps(1000, 0.1, overlap, backlog=True) == steps
+    assert given.steps(1000, 0.1, overlap, backlog=False) > steps
 
 
 class Machine:
@@ -66,7 +80,7 @@ class Machine:
         """As the overlap loop does. Returns the run's steps."""
         self._launch(host, step + prompt_tokens / 100)
         self.clock.begin("steps", after_idling=False)
-        if later := self.clock.steps(prompt_tokens, True, Overlap.WHOLE) - 1:
+        if later := self.clock.steps(prompt_tokens, True, Overlap.WHOLE, False) - 1:
             with self.clock.launching(later):
                 for _ in range(later):
                     self._launch(0.1, step)
@@ -78,7 +92,7 @@ class Machine:
         return later + 1
 
 
-@pytest.mark.parametrize(("step", "steps"), [(1.1, 5), (3, 2), (7, 1)])
+@pytest.mark.parametrize(("step", "steps"), [(1.1, 6), (3, 3), (7, 1)])
 def test_the_clock_settles_where_the_device_is_never_idle(monkeypatch, step, steps):
     machine = Machine(monkeypatch)
     for _ in range(20):

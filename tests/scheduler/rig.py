@@ -82,7 +82,7 @@ class Rig:
         self.clear()
         self.ours.clock = self._clock if runs else None
         if self.ours.pace:
-            self.ours.pace.tower_ran = False
+            self.ours.pace.tower_ran = self.ours.pace.hurried = False
         status.counts.clear()
         with mock.patch("sglang_mm_resident._state.deltas.backend_name", return_value=backend):
             RequestPool(self.table)

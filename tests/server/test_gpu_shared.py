@@ -8,6 +8,7 @@ import pytest
 from bench.harness import checkpoint
 from bench.harness.judge import Judge
 from bench.harness.server import serve
+from sglang_mm_resident._switches import RUN_STEPS
 from tests.server.client import check
 from tests.server.sharing import about_a_page, ask_together, questions
 
@@ -21,6 +22,8 @@ MODES = {
     "qwen3-vl": ("--page-size", "4"),
     "qwen3.5": ("--max-mamba-cache-size", "256"),
 }
+# Or a tiny model would finish each reply before the next question had been read.
+SHORT_RUNS = {RUN_STEPS.variable: "2"}
 # So many keys that sharing pays even on a tiny model.
 ROWS, WORDS = 34, 300
 PREAMBLE, IMAGE, QUESTION = 18 * WORDS, 16 * 16, 20
@@ -43,7 +46,8 @@ def starting(request, tmp_path_factory):
     """The selected tests' servers start side by side."""
 
     def start(family):
-        return running.enter_context(serve(models[family], (*FLAGS, *MODES[family]), timeout=400))
+        flags = (*FLAGS, *MODES[family])
+        return running.enter_context(serve(models[family], flags, env=SHORT_RUNS, timeout=400))
 
     tests = (item for item in request.session.items if "starting" in item.fixturenames)
     families = {item.callspec.params["family"] for item in tests if item.module is request.module}
@@ -59,7 +63,7 @@ def test_groups_agree_with_transformers_and_share(starting, family):
     try:
         prefilled = [
             ask_together(server, judge, questions(ROWS, 512, WORDS, seed), 48, return_logprob=asked)
-            for seed, asked in ((0, True), (3, False))  # log-probs keep steps unmixed
+            for seed, asked in ((0, True), (3, False))
         ]
         counters = server.counters()["shared"]
         print(family, prefilled, counters)

@@ -112,9 +112,17 @@ def test_embeddings_are_those_of_transformers(family):
     for grids in BATCHES:
         assert error(source, tower, grids) < ERROR, grids
     assert report()["enabled"]
-    assert report()["calls"] == len(BATCHES)
     runs = report()["graph_replays"], report()["eager_runs"]
-    assert runs == ((4, 4) if family == "qwen2.5-vl" else (5, 3))
+    assert runs == ((8, 3) if family == "qwen2.5-vl" else (7, 2))
+    assert report()["calls"] == sum(runs)
+
+
+@families
+def test_many_small_images_take_several_graphs(family):
+    source, tower = build(family)
+    serve(tower)
+    assert error(source, tower, [[1, 8, 8], [1, 4, 8], [1, 8, 16]] * 3) < ERROR
+    assert (report()["graph_replays"], report().get("eager_runs", 0)) == (2, 0)
 
 
 @families

@@ -81,7 +81,10 @@ def _plan(scheduler: Any, runner: Runner, clock: Clock, batch: Any, tokens: int)
         counters.SINGLE_STEPS.add("rows")
         return None
     streams = any(req.stream for req in itertools.chain(batch.reqs, scheduler.waiting_queue))
-    steps = _agreed(clock.steps(tokens, streams, _overlap(model_runner, batch)))
+    backlog = bool(tokens and (scheduler.waiting_queue or chunked))
+    steps = _agreed(clock.steps(tokens, streams, _overlap(model_runner, batch), backlog))
+    if runner.pace and tokens:
+        runner.pace.hurried = steps > 1 and not streams
     if (later := min(steps, linear.longest_run(batch)) - 1) == 0:
         return None
     rows = np.array([(r.kv.req_pool_idx, r.kv.kv_committed_len, slots.room(r)) for r in reqs]).T

@@ -84,6 +84,26 @@ class Graphs:
                 return None
         return room
 
+    def batches(self, frames: Frames) -> list[tuple[Frames, Room]]:
+        """Those that graphs take in turn, or none.
+
+        Large frames that overflow one graph fill the GPU better in one eager call. Small ones
+        would be done before the host had launched it.
+        """
+        if room := self.room_for(frames):
+            return [(frames, room)]
+        if count_rows(frames) > len(frames) * self._rooms[-1].rows // 4:
+            return []
+        batches: list[tuple[Frames, Room]] = []
+        for frame in frames:
+            if batches and (room := self.room_for(longer := (*batches[-1][0], frame))):
+                batches[-1] = longer, room
+            elif room := self.room_for((frame,)):
+                batches.append(((frame,), room))
+            else:
+                return []
+        return batches
+
     def run(self, patches: torch.Tensor, tables: Tables, room: Room) -> list[torch.Tensor]:
         # A weight update writes in place, which a graph follows. This is for any that does not.
         if not self._graphs or self._addresses() != self._captured_addresses:

@@ -7,7 +7,7 @@ import torch
 
 from sglang_mm_resident._vision.tower.forward import Forward
 from sglang_mm_resident._vision.tower.graphs import Graphs
-from sglang_mm_resident._vision.tower.layout import Frames, Room, frames_of
+from sglang_mm_resident._vision.tower.layout import Frames, Room, count_rows, frames_of
 from sglang_mm_resident._vision.tower.tables import TableCache, Tables
 
 
@@ -32,11 +32,13 @@ class Tower:
 
     @torch.no_grad()
     def __call__(self, patches: torch.Tensor, frames: Frames) -> torch.Tensor:
-        # A batch too large for a graph runs whole: that fills the GPU better than several graphs.
-        if not (self.graphs and (room := self.graphs.room_for(frames))):
+        if not (self.graphs and (batches := self.graphs.batches(frames))):
             return list(self.by_block(patches, frames))[-1]
-        tables = self._begin(frames, room)
-        return self._joined(self.graphs.run(patches, tables, room), tables, len(patches))
+        results, parts = [], patches.split([count_rows(some) for some, _ in batches])
+        for (some, room), part in zip(batches, parts, strict=True):
+            tables = self._begin(some, room)
+            results.append(self._joined(self.graphs.run(part, tables, room), tables, len(part)))
+        return torch.cat(results) if results[1:] else results[0]
 
     @torch.no_grad()
     def by_block(self, patches: torch.Tensor, frames: Frames) -> Iterator[torch.Tensor]:

@@ -10,7 +10,7 @@ from sglang_mm_resident._engine import clock
 from sglang_mm_resident._engine.sharing import Rule
 from sglang_mm_resident._srt import status
 from sglang_mm_resident._srt.steps import decoders
-from sglang_mm_resident.kernels import _advance, _top_k
+from sglang_mm_resident.kernels import _advance, _sample
 from sglang_mm_resident.kernels._shared_attention import op
 from tests.scheduler.formula import Grid
 from tests.scheduler.steps import cpu_graphs
@@ -25,7 +25,7 @@ def rig(started, monkeypatch):
     started.reset("torch", runs=True)
     evict_all(started)
     monkeypatch.setattr(started.ours.clock, "steps", lambda *_: K)
-    for kernel in (_advance, _top_k, op):  # slow to interpret
+    for kernel in (_advance, _sample, op):  # slow to interpret
         monkeypatch.setattr(kernel, "uses_triton", lambda tensor: tensor.is_cuda)
     with torch.no_grad():
         yield started
@@ -105,8 +105,9 @@ SAMPLED = {"temperature": 1.5, "sampling_seed": 3}
         {"presence_penalty": 1.5, "frequency_penalty": 1, "repetition_penalty": 1.3},
         SAMPLED | {"ignore_eos": False, "stop_token_ids": range(128), "min_new_tokens": K + 3},
         {"logit_bias": {"65": 3.0}},
+        {"temperature": 0.1, "top_k": 1, "repetition_penalty": 1.05},
     ],
-    ids=["seed", "penalties", "min_new_tokens", "bias"],
+    ids=["seed", "penalties", "min_new_tokens", "bias", "cool and greedy"],
 )
 def test_sampling_and_logprobs_are_those_of_single_steps(either, sampling):
     def submit():
@@ -120,6 +121,46 @@ def test_sampling_and_logprobs_are_those_of_single_steps(either, sampling):
         ]
 
     both_ways(either, submit)
+
+
+def test_penalties_reach_only_the_rows_that_ask(either):
+    def submit():
+        asked = [{}, {"presence_penalty": 2}, {}, {"repetition_penalty": 1.9}]
+        return [
+            either.admit(
+                9, new_tokens=20 + i, tokens=text(0, 9), sampling=each, return_logprob=True
+            )
+            for i, each in enumerate(asked)
+        ]
+
+    plain, present, also_plain, repeated = (r.output_ids[:20] for r in both_ways(either, submit))
+    assert present != plain == also_plain != repeated
+
+
+def test_a_run_ends_with_the_context(either, judge, monkeypatch):
+    monkeypatch.setattr(either.scheduler, "max_req_len", 40)
+
+    def submit():
+        req = either.request(20, new_tokens=99, tokens=text(0, 20))
+        either.scheduler.init_req_max_new_tokens(req)
+        return [either.submit(req)]
+
+    (req,) = both_ways(either, submit)
+    assert req.kv.kv_committed_len < 40
+    assert 2 * K < len(req.output_ids) <= 20
+    assert_right(judge, [req])
+
+
+def test_the_clock_hears_of_a_backlog_and_a_slow_host_gets_whole_steps(rig, monkeypatch):
+    backlogs = []
+    monkeypatch.setattr(rig.ours.clock, "steps", lambda *given: backlogs.append(given[-1]) or 2)
+    rig.admit(5, new_tokens=30)
+    rig.step()
+    rig.admit(2 * rig.ours.pace.step_tokens, new_tokens=2)
+    for _ in range(5):
+        rig.step()
+    assert backlogs[:2] == [False, True] and not backlogs[-1]
+    assert rig.ours.pace.hurried
 
 
 def spelling(rig, words, **sampling):
@@ -222,8 +263,8 @@ def test_runs_read_a_shared_prefix_once(either, judge, monkeypatch):
 
 
 def test_unseeded_sampling_stays_within_top_k(rig, monkeypatch):
-    kernel = mock.Mock(wraps=_top_k.sample_top_k)
-    monkeypatch.setattr(_top_k, "sample_top_k", kernel)
+    kernel = mock.Mock(wraps=_sample.draw_tokens)
+    monkeypatch.setattr(_sample, "draw_tokens", kernel)
     sampling = {"temperature": 5, "top_k": 3}
     req = rig.admit(5, new_tokens=60, sampling=sampling, return_logprob=True, top_logprobs_num=4)
     rig.drain()
