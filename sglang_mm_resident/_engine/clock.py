@@ -58,6 +58,8 @@ class Costs:
             most = min(most, int(_DELAY * visit / (on_host or later)))
         if overlap is Overlap.NEVER:
             more = most
+        elif overlap is Overlap.NONE and (backlog or (prompt_tokens and 2 * first > visit)):
+            more = 0  # the next visit can hide behind these prompts, but not behind a run
         elif overlap is Overlap.NONE:
             singly = max(visit, first) + most * max(visit, self.step)
             more = most if visit + first + most * later < singly else 0

@@ -31,6 +31,8 @@ def costs(step, visit, launch=0.1):
         (costs(2.2, 4), 0, 0.025, Overlap.LAST_STEP, 11),
         (costs(7, 4), 0, 0.025, Overlap.LAST_STEP, 1),
         (costs(2.2, 4), 0, 0.025, Overlap.NONE, 11),
+        (costs(2.2, 12), 500, 0.025, Overlap.NONE, 1),
+        (costs(2.2, 12), 200, 0.025, Overlap.NONE, 10),
         (costs(7, 8), 0, 0.025, Overlap.NONE, 1),
         (costs(7, 3), 0, 0.025, Overlap.NEVER, 3),
     ],
@@ -45,7 +47,8 @@ def test_the_least_run_that_hides_the_host(given, prompt_tokens, limit, overlap,
         (costs(1.1, 45, launch=0.4), Overlap.WHOLE, 12),  # launches may take a tenth of a visit
         (costs(1.1, 24.5), Overlap.WHOLE, 6),  # and fill only what the device would idle
         (costs(1.1, 19), Overlap.WHOLE, 1),
-        (costs(1.1, 45), Overlap.NONE, 5),
+        (costs(1.1, 45), Overlap.LAST_STEP, 5),
+        (costs(1.1, 45), Overlap.NONE, 1),
     ],
 )
 def test_waiting_prompts_come_before_long_runs(given, overlap, steps):
