@@ -14,6 +14,12 @@ def active(report: dict[str, Any] | None, prefix: str = "") -> set[str]:
     return found
 
 
+def at(report: Any, dotted: str) -> Any:
+    for name in dotted.split("."):
+        report = report.get(name) if isinstance(report, dict) else None
+    return report
+
+
 def changes(before: dict[str, Any] | None, now: dict[str, Any] | None) -> list[str]:
     then, today = active(before), active(now)
     return [

@@ -1,4 +1,4 @@
-"""Reads JSON Lines, for results files, data sets and replayed requests alike."""
+"""Reads JSON and JSON Lines, for results files, data sets and replayed requests alike."""
 
 import io
 import json
@@ -15,6 +15,20 @@ def text(path: Path, data: bytes) -> str:
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise BenchError(f"{path}, line {line}: not UTF-8 text. Save it as UTF-8.") from None
+
+
+def entries(path: Path) -> list[tuple[str, dict[str, Any]]]:
+    """The objects of a list, or of one a line, each after its place in the file."""
+    data = path.read_bytes()
+    if not (whole := text(path, data).lstrip()).startswith("["):
+        return [(f"line {number}", entry) for number, entry in objects(path, data)]
+    try:
+        found = json.loads(whole)
+    except (ValueError, RecursionError) as error:
+        raise BenchError(f"{path} begins as a JSON list, but is damaged: {error}") from None
+    if not all(isinstance(entry, dict) for entry in found):
+        raise BenchError(f"{path}: each entry of the list must be an object")
+    return [(f"row {number}", entry) for number, entry in enumerate(found, start=1)]
 
 
 def objects(path: Path, data: bytes) -> Iterator[tuple[int, dict[str, Any]]]:

@@ -63,7 +63,9 @@ def _add_task_arguments(parser: argparse.ArgumentParser, task: str) -> None:
     source.add_argument("--base-url", metavar="URL", help="a server elsewhere: http://HOST:PORT")
     add = partial(parser.add_argument, type=Path, metavar="FILE")
     if task == "replay":
-        add("dataset_path", help="OpenAI chat requests, one JSON body a line")
+        add("dataset_path", nargs="?", help="OpenAI chat requests: one a line, or a JSON list")
+        summary = "also send 20 long requests about pictures, in which small faults show"
+        parser.add_argument("--probes", action="store_true", help=summary)
     else:
         source.add_argument("--responses", type=Path, metavar="FILE", help="score saved responses")
         add("--dataset-path", metavar="PATH", help="a local copy: a folder, or one file")

@@ -42,16 +42,16 @@ class Client:
             return wanted or models[0]
         raise BenchError(f"--model must name one of the models at {self.url}: {models}")
 
-    def describe(self) -> tuple[bool, Server]:
-        """Whether this extension is running, and the rest of what SGLang tells about itself."""
+    def describe(self) -> tuple[dict[str, Any], Server]:
+        """Our extension's report, if it runs, and the rest of what SGLang tells about itself."""
         reply = self._probe("/server_info")
         if reply.status_code in _PASSING:  # A proxy may answer so for any route but OpenAI's.
             note(f"warning: the server's flags go unrecorded; /server_info gave {_describe(reply)}")
         try:
             info = reply.json()
-            return bool(info.get("mm_resident")), Server.from_info(info)
+            return dict(info.get("mm_resident") or {}), Server.from_info(info)
         except (*_MALFORMED, AttributeError):  # Not SGLang.
-            return False, Server()
+            return {}, Server()
 
     def ask(self, request: dict[str, Any], run: Header) -> dict[str, Any]:
         """Returns a record's fields for the response."""

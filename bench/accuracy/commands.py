@@ -7,7 +7,7 @@ from contextlib import closing
 from pathlib import Path
 
 from ..errors import BenchError, note
-from . import results
+from . import exercised, results
 from .compare import Comparison
 from .records import Header, Record
 from .scoring import Score
@@ -50,21 +50,26 @@ def _collected(args: Namespace) -> list[Record]:
         url, os.environ.get("OPENAI_API_KEY"), retries=args.retries, timeout=args.timeout
     )
     model = client.choose_model(args.model)
-    mm_resident, server = client.describe()
+    before, server = client.describe()
     header = Header(
         task=args.command,
         model=model,
-        mm_resident=mm_resident,
+        mm_resident=bool(before),
         server=server,
         max_tokens=args.max_tokens,
         extra_body=args.extra_body,
     )
-    load = TASKS[args.command].load if args.command in TASKS else replay.load
-    questions = load(args.dataset_path, args.limit)
+    if args.command in TASKS:
+        questions = TASKS[args.command].load(args.dataset_path, args.limit)
+    else:
+        questions = replay.load(args.dataset_path, args.limit, args.probes)
     path = args.output or _default_output(header, questions)
     _protect(path, args.export)
     with closing(results.Writer(path, header)) as writer:
         collect(client, questions, writer, args.concurrency)
+        if before and (growth := exercised.growth(before, client.describe()[0])):
+            writer.append_exercised(growth)
+            note("\n".join(exercised.describe(growth, server.features or [])))
         return [writer.records[question.id] for question in questions]
 
 

@@ -7,7 +7,8 @@ from collections.abc import Iterator, Sequence
 from tabulate import tabulate
 
 from ..errors import BenchError
-from . import partings
+from ..replay import OPTIONS_DIFFER
+from . import exercised, partings
 from .results import Run
 from .scoring import Mark, mark
 from .tasks import TASKS
@@ -33,16 +34,23 @@ class Comparison:
         self.gained = sum(y.correct and not x.correct for x, y in self.pairs.values())
         self.p_value = mcnemar(self.lost, self.gained)
         self.partings = {} if task else {i: partings.between(*pair) for i, pair in records.items()}
-        self.floor = _floor(a, floor) if floor else []
-        self.limit = partings.limit(self.floor)
+        self.floor = _floor(a, floor) if floor else {}
+        self.limit = partings.limit(self.floor.values())
+        self.far = partings.beyond(self.partings, self.limit)
+        self.noise_limit = partings.noise_limit(self.floor)
+        self.noisy = partings.noise(self.partings) > self.noise_limit
         self.faults, self.doubts = list(self._faults()), list(self._doubts())
 
     def _faults(self) -> Iterator[str]:
         if self.p_value < ALPHA and self.lost > self.gained:
             yield f"B is significantly worse (exact McNemar test, p = {self.p_value:.3g})"
-        if far := sum(each.distance > self.limit for each in self.partings.values()):
-            advice = "" if self.floor else "; --floor measures A's own rounding"
-            yield f"{far} of B's replies differ by more than rounding explains{advice}"
+        advice = "" if self.floor else "; --floor measures A's own rounding"
+        if self.far:
+            yield f"{len(self.far)} of B's replies differ by more than rounding explains{advice}"
+        if self.noisy:
+            yield f"on average, B's logits differ by more than rounding explains{advice}"
+        if overruns := sum(each.overruns for each in self.partings.values()):
+            yield f"{overruns} replies have the same tokens in both runs, but end differently"
         parted = sum(not each.same for each in self.partings.values())
         if self._same and (changed := parted or sum(x != y for x, y in self.pairs.values())):
             yield f"{changed} answers changed, and --same allows none"
@@ -62,7 +70,7 @@ class Comparison:
         if self.lost > self.gained and mcnemar(right, 0) >= ALPHA:
             yield f"A has only {right} right, and even losing them all would not be significant"
 
-        if blind := sum(not (each.same or each.token) for each in self.partings.values()):
+        if blind := sum(not (x.same or x.token or x.overruns) for x in self.partings.values()):
             yield f"{blind} replies part where neither run has log-probs"
         if self.floor and _one_stock_server(self._a, self._b):
             yield "B is a third run of stock; stop that server before starting ours on its port"
@@ -74,6 +82,8 @@ class Comparison:
             lines.append(f"settings: {'; '.join(a.header.differences(b.header)) or 'the same'}")
         if unpaired := len(a.records.keys() | b.records.keys()) - len(self._ids):
             lines.append(f"left out, failed or missing in either run: {unpaired}")
+        if b.exercised and b.header and b.header.server:
+            lines += exercised.describe(b.exercised, b.header.server.features or [])
         verdicts = []
         if self.partings:
             lines += self._tokens()
@@ -96,30 +106,36 @@ class Comparison:
             texts = [run.records[id_].response or "" for run in (self._a, self._b)]
             start = max(0, partings.common_length(*texts) - _CONTEXT)
             margin = f"{each.margin:.3f}" if each.token else "-"
-            if not each.same or each.distance > self.limit:
+            if not each.same or id_ in self.far:
                 cells = (_cell(text[start:]) for text in texts)
-                rows.append((id_, each.token or "-", *cells, margin, f"{each.drift:.3f}"))
+                label = _cell(self._a.records[id_].label, 60)
+                rows.append((label, each.token or "-", *cells, margin, f"{each.drift:.3f}"))
         yield from _table(rows, ["Request", "Parts at token", "A", "B", "Margin", "Drift before"])
-        for name, found in (("B", [*self.partings.values()]), ("the floor", self.floor)):
+        for name, found in (("B", self.partings), ("the floor", self.floor)):
             if found:
-                same, far = sum(x.same for x in found), max(x.distance for x in found)
+                same, noise = sum(x.same for x in found.values()), partings.noise(found)
+                far = max(x.distance for x in found.values())
                 yield (
                     f"identical replies of A and {name}: {same}/{len(found)} "
-                    f"({same / len(found):.1%}); largest margin or drift {far:.3f}"
+                    f"({same / len(found):.1%}); largest margin or drift {far:.3f}; "
+                    + (f"mean shift {noise:.3f}" if noise else "too few shifts for a mean")
                 )
-        yield f"limit for rounding: {self.limit:.3f}"
-        beyond = any(each.distance > self.limit for each in self.partings.values())
+        yield f"limits for rounding: {self.limit:.3f}, and {self.noise_limit:.3f} for the mean"
+        beyond = self.partings if self.noisy else self.far
         if beyond and _reads_media(self._a) != _reads_media(self._b):
-            yield _MEANT
+            options = {name for i in beyond for name in self._b.records[i].media_options}
+            names = ", ".join(sorted(options))
+            yield f"note: requests set {names}; {OPTIONS_DIFFER}" if options else _MEANT
 
     def _answers(self) -> Iterator[str]:
         total = len(self.pairs)
         changed = [
-            (id_, _cell(" or ".join(self._a.records[id_].keys)), _show(x), _show(y))
+            (record.label, " or ".join(record.keys), x, y)
             for id_, (x, y) in self.pairs.items()
-            if x != y
+            if x != y and (record := self._a.records[id_])
         ]
-        yield from _table(changed, ["Question", "Key", "A", "B"])
+        rows = [(_cell(name, 60), _cell(key), _show(x), _show(y)) for name, key, x, y in changed]
+        yield from _table(rows, ["Question", "Key", "A", "B"])
         for side, (name, run) in enumerate([("A", self._a), ("B", self._b)]):
             marks = [pair[side] for pair in self.pairs.values()]
             correct, unparsed = sum(m.correct for m in marks), sum(not m.answer for m in marks)
@@ -152,12 +168,12 @@ def _paired(a: Run, b: Run) -> list[str]:
     return ids
 
 
-def _floor(a: Run, again: Run) -> list[partings.Parting]:
+def _floor(a: Run, again: Run) -> dict[str, partings.Parting]:
     if a.task != "replay" or not (a.header and again.header):
         raise BenchError("--floor is for runs of `accuracy replay`")
     if changes := a.header.differences(again.header):
         raise BenchError(f"{again.path} is no second run of A's server: {'; '.join(changes)}")
-    return [partings.between(a.records[i], again.records[i]) for i in _paired(a, again)]
+    return {i: partings.between(a.records[i], again.records[i]) for i in _paired(a, again)}
 
 
 def _reads_media(run: Run) -> bool:
@@ -196,6 +212,6 @@ def _show(result: Mark) -> str:
     return _cell(result.answer) + (" (right)" if result.correct else "")
 
 
-def _cell(text: str) -> str:
+def _cell(text: str, most: int = 40) -> str:
     text = "".join(c if c.isprintable() else " " for c in text)
-    return re.sub(r"[|<[\\]", r"\\\g<0>", text if len(text) <= 40 else text[:37] + "...")
+    return re.sub(r"[|<[\\]", r"\\\g<0>", text if len(text) <= most else text[: most - 3] + "...")

@@ -14,7 +14,7 @@ from pydantic import (
 
 from .server import Server
 
-VERSION = 3
+VERSION = 4
 
 TaskName = Literal["mmmu", "chartqa", "gsm8k", "replay"]
 _Key = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
@@ -54,6 +54,7 @@ class Record(BaseModel):
     model_config = ConfigDict(coerce_numbers_to_str=True)
 
     id: _Key
+    name: str | None = None  # a batch file's custom_id
     subject: str | None = None
     question_type: Literal["multiple-choice", "short-answer", "open"]
     answer: _Key | Annotated[list[_Key], Field(min_length=1)] = []  # A replay may have none.
@@ -62,8 +63,13 @@ class Record(BaseModel):
     response: str | None = None
     finish_reason: str | None = None
     error: str | None = None
-    tokens: list[int] = []  # These two are a replay's: the reply, and each step's likeliest tokens.
+    tokens: list[int] = []  # These are a replay's: the reply, and each step's likeliest tokens.
     logprobs: list[dict[int, FiniteFloat]] = []
+    media_options: list[str] = []
+
+    @property
+    def label(self) -> str:
+        return self.name or self.id
 
     @property
     def keys(self) -> list[str]:

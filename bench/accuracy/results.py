@@ -4,9 +4,12 @@ import fcntl
 import json
 import os
 import threading
+from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+
+from pydantic import TypeAdapter
 
 from .. import lines
 from ..errors import BenchError, note
@@ -19,6 +22,7 @@ class Run:
     path: Path
     header: Header | None = None  # MMMU's own recorded responses have none.
     records: dict[str, Record] = field(default_factory=dict)
+    exercised: Counter[str] = field(default_factory=Counter)  # how our server's counters grew
 
     @property
     def task(self) -> TaskName:
@@ -57,6 +61,10 @@ class Writer:
         with self._lock:
             self._write(record.model_dump(exclude_defaults=True))
             self.records[record.id] = record
+
+    def append_exercised(self, growth: dict[str, int]) -> None:
+        with self._lock:
+            self._write({"exercised": growth})
 
     def close(self) -> None:
         with self._lock:
@@ -129,6 +137,9 @@ def _add_line(run: Run, line: dict[str, Any]) -> None:
         if run.header or run.records:
             raise ValueError("a header belongs on the first line; are two runs joined here?")
         run.header = Header.model_validate(line)
+        return
+    if line.keys() == {"exercised"}:
+        run.exercised.update(TypeAdapter(dict[str, int]).validate_python(line["exercised"]))
         return
 
     record = Record.model_validate(line)

@@ -54,8 +54,9 @@ class Score:
         if self.failed:
             lines.append(f"failed requests, not scored (run again to retry): {len(self.failed)}")
             for cause, _ in Counter(record.error for record in self.failed).most_common(_LISTED):
-                lines.append(f"  {_some([r.id for r in self.failed if r.error == cause])}: {cause}")
-        if cut_off := [r.id for r in self.answered if r.finish_reason == "length"]:
+                labels = [record.label for record in self.failed if record.error == cause]
+                lines.append(f"  {_some(labels)}: {cause}")
+        if cut_off := [r.label for r in self.answered if r.finish_reason == "length"]:
             limit = "--max-tokens" if self.task else "their max_tokens, or else --max-tokens"
             lines.append(f"cut off by {limit}: {_some(cut_off)}")
         if self.task:

@@ -60,10 +60,11 @@ def show(path: Path, check: bool) -> int:
 
 
 def _inputs(args: Namespace, scratch: Path) -> tuple[Setup, Traffic]:
-    bodies = replay.read(args.replay) if args.replay else {}
+    entries = replay.read(args.replay) if args.replay else []
+    bodies = [entry.body for entry in entries]
     setup = plan.setup_of(args, len(bodies))
-    traffic = Traffic(setup.model or "", scratch / "sharegpt.json", bodies)
-    hashes = [hashlib.sha256(json.dumps([*bodies.values()]).encode()).hexdigest()] if bodies else []
+    traffic = Traffic(setup.model or "", scratch / "sharegpt.json", entries)
+    hashes = [hashlib.sha256(json.dumps(bodies).encode()).hexdigest()] if bodies else []
     if counts := [each.prompts for each in setup.workloads if each.source == "sharegpt"]:
         hashes.append(sharegpt.prepare(args.dataset_path, scratch / "sharegpt.json", max(counts)))
     setup.dataset_sha256 = " ".join(hashes) or None

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..errors import BenchError
+from ..features import at
 from .generator import Load
 from .presets import FORMS, Workload
 from .results import Contender
@@ -106,29 +107,23 @@ def check_our_code_ran(
     workload: Workload, server: Contender, before: dict[str, Any], after: dict[str, Any]
 ) -> None:
     def growth(name: str) -> int:
-        return _total(_at(after, name)) - _total(_at(before, name))
+        return _total(at(after, name)) - _total(at(before, name))
 
     # Among many sizes, an image may be one token high. Its delta is 0, and needs no upload.
     fewest = 1 if workload.largest else workload.requests
     if workload.media and (uploaded := growth("deltas_uploaded")) < fewest:
         raise BenchError(f"only {uploaded} of {workload.requests} image requests reached our pool")
     files = workload.media * workload.prompts * workload.turns
-    if _at(after, "media.enabled") and (decoded := growth("media.decoded")) < files:
+    if at(after, "media.enabled") and (decoded := growth("media.decoded")) < files:
         raise BenchError(f"our media path decoded only {decoded} of {files} new files")
     for feature in _FEATURES if after.get("active") else (_MOE, _SHARED, _RUNS):  # a text model
         switch = f"SGLANG_MM_RESIDENT_{feature.switch}"
-        expected = server.env.get(switch) == "1" or _at(after, feature.claim)
-        ran = any(_at(after, n) if feature.in_graphs else growth(n) for n in feature.evidence)
+        expected = server.env.get(switch) == "1" or at(after, feature.claim)
+        ran = any(at(after, n) if feature.in_graphs else growth(n) for n in feature.evidence)
         if expected and feature.applies(workload) and not ran:
-            left = ", ".join(_at(after, f"{feature.switch.lower()}.stock_reasons") or ())
-            cause = _at(after, feature.reason) or left or f"{feature.evidence[0]} counted nothing"
+            left = ", ".join(at(after, f"{feature.switch.lower()}.stock_reasons") or ())
+            cause = at(after, feature.reason) or left or f"{feature.evidence[0]} counted nothing"
             raise BenchError(f"{switch} is on, but its code never ran: {cause}")
-
-
-def _at(report: Any, dotted: str) -> Any:
-    for name in dotted.split("."):
-        report = report.get(name) if isinstance(report, dict) else None
-    return report
 
 
 def _total(section: Any) -> int:

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, Field
 
+from ..replay import OPTIONS_DIFFER
 from .presets import Workload
 
 BASELINE, OURS = "stock", "ours"
@@ -150,7 +151,9 @@ def _unequal_work(comparison: Comparison, pair: Round) -> str | None:
     if comparison.baseline.peer:  # it may spell a chat or round an image's size in its own way
         slack += _SLACK * first.input_tokens
     if abs(first.input_tokens - second.input_tokens) > slack:
-        return f"{first.input_tokens} and {second.input_tokens} input tokens"
+        counts = f"{first.input_tokens} and {second.input_tokens} input tokens"
+        hint = f". If requests set max_pixels or the like: {OPTIONS_DIFFER}"
+        return counts + hint * (workload.source == "replay")
     slack = 0 if workload.fixed_length else _SLACK * first.output_tokens
     if abs(first.output_tokens - second.output_tokens) > slack and workload.source != "replay":
         return f"{first.output_tokens} and {second.output_tokens} output tokens"

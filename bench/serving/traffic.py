@@ -6,7 +6,7 @@ import operator
 import os
 import random
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -41,7 +41,7 @@ Conversation = list[list[Request]]  # its turns, each with the requests that are
 class Traffic:
     model: str
     sharegpt: Path | None = None
-    replayed: Mapping[int, _Json] = field(default_factory=dict)  # by line
+    replayed: Sequence[replay.Entry] = ()
     salt: int = 0
     _made: dict[tuple[Workload, int], list[Conversation]] = field(default_factory=dict)
 
@@ -173,10 +173,10 @@ class Traffic:
         return conversations
 
     def _replay(self, workload: Workload, seed: int) -> list[Conversation]:
-        lines = zip(self.replayed.items(), _lengths(workload, seed), strict=False)
+        lines = zip(self.replayed, _lengths(workload, seed), strict=False)
         return [
-            [[Request(replay.ROUTE, _chat(workload, entry, length), origin=f"line {line}")]]
-            for (line, entry), length in lines
+            [[Request(replay.ROUTE, _chat(workload, entry.body, length), origin=entry.label)]]
+            for entry, length in lines
         ]
 
 

@@ -20,7 +20,7 @@ def accuracy(*args):
 
 
 def saved(path):
-    return [json.loads(line) for line in path.read_text().splitlines()[1:]]
+    return [line for line in map(json.loads, path.read_text().splitlines()) if "id" in line]
 
 
 def completion(text, finish_reason="stop"):

@@ -196,7 +196,7 @@ ROW = {"query": "q", "label": "1", "human_or_machine": 0, "image": "gone.png"}
         ("a.jsonl", '{"prompt": "q"}', r"lacks the columns .* it has \['prompt'\]"),
         ("a.jsonl", json.dumps(ROW), r"line 1: image .* names no file: 'gone\.png'"),
         ("a.jsonl", json.dumps(ROW | {"image": None}), "line 1: image is empty"),
-        ("a.jsonl", "[" * 100_000, "cannot read .*recursion"),
+        ("a.jsonl", "[" * 100_000, "is damaged: .*recursion"),
         ("a.arrow", "junk", r"cannot read .*a\.arrow"),
     ],
     ids=range(11),

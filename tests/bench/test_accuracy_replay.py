@@ -134,3 +134,36 @@ def test_ties_that_all_lose_the_expected_answer_fail(replay):
     result = accuracy("compare", *runs, "--check")
     assert result.code == 1
     assert result.last.startswith("B is significantly worse")
+
+
+def test_many_small_shifts_fail_unless_the_floor_has_them_too(replay):
+    def run(name, gap):
+        return replay(name, greedy([{"a": -0.1, "b": -3 - gap}] * 60))
+
+    a, quiet, noisy, b = map(run, ("a", "quiet", "noisy", "b"), (0, 0.05, 0.15, 0.2))
+    result = accuracy("compare", a, b, "--check", "--floor", quiet)
+    assert result.code == 1 and result.last.startswith("on average, B's logits differ")
+    assert accuracy("compare", a, b, "--check", "--floor", noisy).code == 0
+
+
+def test_a_batch_files_requests_keep_their_names(replay):
+    lines = [{"custom_id": "invoice-7", "body": HELLO}]
+    replay("failed", (400, b"too long"), lines)
+    assert replay.result.last == "  1 (invoice-7): HTTP 400 too long"
+    runs = replay("a", greedy([SURE]), lines), replay("b", greedy([{"z": 0}]), lines)
+    assert "|invoice-7|1|a|z|" in accuracy("compare", *runs).out.replace(" ", "")
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        HELLO | {"mm_processor_kwargs": {"images_kwargs": {"max_pixels": 12544}}},
+        {"messages": [{"role": "user", "content": [{"image_url": {"max_pixels": 12544}}]}]},
+    ],
+)
+def test_options_that_stock_ignores_are_named_as_the_cause(replay, line):
+    stock = replay("stock", greedy([SURE]), [line])
+    assert "line 1 sets max_pixels" in replay.result.err
+    replay.chat.server_info = {"mm_resident": {"media": {"enabled": True}}}
+    result = accuracy("compare", stock, replay("ours", greedy([{"z": 0}]), [line]))
+    assert "requests set max_pixels" in result.out and "MEDIA=0" not in result.out

@@ -81,7 +81,7 @@ def test_a_file_saved_on_windows_opens(tmp_path, encoding):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda b: b.replace(b'"version": 1', b'"version": 4'), "line 1: results version 4"),
+        (lambda b: b.replace(b'"version": 1', b'"version": 5'), "line 1: results version 5"),
         (lambda b: b + b"[" * 100_000, "a.jsonl, line 6: the JSON is nested too deeply"),
         (lambda b: b.replace(b'"mmmu"', b'"gsm8k"'), "responses to gsm8k, not mmmu"),
         (lambda b: b[:-20], "line 5: damaged JSON"),

@@ -123,7 +123,12 @@ def test_a_replay_file_opens_however_it_was_saved(tmp_path, encoding, newline):
     lines = [HELLO, {"custom_id": "1", "body": HELLO}, HELLO | {"max_tokens": 5.0, "seed": None}]
     text = "".join(json.dumps(line, ensure_ascii=False) + newline for line in lines)
     (tmp_path / "r.jsonl").write_bytes(text.encode(encoding))
-    assert list(replay.read(tmp_path / "r.jsonl").values()) == [HELLO] * 3
+    (tmp_path / "r.json").write_bytes(json.dumps(lines, indent=2).encode(encoding))
+    for name in ("r.jsonl", "r.json"):
+        entries = replay.read(tmp_path / name)
+        assert [(each.name, each.body) for each in entries] == [
+            (n, HELLO) for n in (None, "1", None)
+        ]
 
 
 @pytest.mark.parametrize(
@@ -135,9 +140,10 @@ def test_a_replay_file_opens_however_it_was_saved(tmp_path, encoding, newline):
         (b'{"prompt": "Hi"}', 'line 1: it has no list of "messages"'),
         (json.dumps(HELLO | {"max_tokens": "5"}).encode(), '"max_tokens" must be a whole number'),
         (b'{"messages": "caf\xe9"}', "line 1: not UTF-8"),
-        (b"[" * 100_000, "line 1: "),
+        (b"[" * 100_000, "begins as a JSON list"),
+        (b'{"custom_id": "page-7", "body": {}}', r"line 1 \(page-7\)"),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_a_faulty_replay_file_names_its_fault(tmp_path, content, cause):
     (tmp_path / "r.jsonl").write_bytes(content)

@@ -13,6 +13,7 @@ import pytest
 from bench.errors import BenchError
 from bench.harness.prompts import Image, Prompt
 from bench.harness.versions import NEWEST_VERSION, OLDEST_ENV
+from bench.replay import Entry
 from bench.serving import results_file, sharegpt
 from bench.serving.cli import main
 from bench.serving.measure import Loader
@@ -65,7 +66,7 @@ def test_requests_that_the_server_rejects_are_an_error(default_server, checkpoin
 def test_a_replayed_request_is_served_as_written(default_server, checkpoints):
     prompt = Prompt(Image(56, 56), "What is it?")
     body = {"messages": prompt.messages(), "max_tokens": 40, "stream": False}
-    loader = loader_of(checkpoints(), replayed={1: body})
+    loader = loader_of(checkpoints(), replayed=[Entry("line 1", None, body)])
     measured = loader.measure(OURS, default_server.url, PRESETS["replay"], 1, None).measurement
     usage = default_server.post("/v1/chat/completions", body).json()["usage"]
     assert (measured.input_tokens, measured.output_tokens) == (usage["prompt_tokens"], 40)
@@ -73,7 +74,8 @@ def test_a_replayed_request_is_served_as_written(default_server, checkpoints):
 
 def test_a_replayed_line_that_the_server_rejects_is_named(default_server, checkpoints):
     good = {"messages": Prompt("Hello").messages(), "max_tokens": 4}
-    loader = loader_of(checkpoints(), replayed={1: good, 3: good | {"top_p": 7}})
+    entries = [Entry("line 1", None, good), Entry("line 3", None, good | {"top_p": 7})]
+    loader = loader_of(checkpoints(), replayed=entries)
     with pytest.raises(BenchError, match=r"1 of 2 requests failed.*line 3: .*top_p"):
         loader.measure(OURS, default_server.url, PRESETS["replay"].but(prompts=2), 1, None)
 

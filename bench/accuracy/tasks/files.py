@@ -3,7 +3,6 @@
 import base64
 import csv
 import io
-import json
 import os
 import sys
 from collections.abc import Iterator
@@ -52,12 +51,8 @@ def _rows(path: Path) -> list[tuple[str, Row]]:
         return list(_spreadsheet(lines.text(path, path.read_bytes())))
     elif suffix not in (".json", ".jsonl", ".ndjson"):
         raise BenchError(f"{path} is not a .csv, .tsv, .json, .jsonl, .parquet or .arrow file")
-    elif (text := lines.text(path, data := path.read_bytes())).lstrip().startswith("["):
-        rows = json.loads(text)
-        if not all(isinstance(row, dict) for row in rows):
-            raise ValueError("each entry of the list must be an object")
     else:
-        return [(f"line {number}", row) for number, row in lines.objects(path, data)]
+        return lines.entries(path)
     return [(f"row {number}", row) for number, row in enumerate(rows, start=1)]
 
 

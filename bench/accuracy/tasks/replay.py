@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -10,6 +11,7 @@ from typing import Any
 from ... import replay
 from ...errors import BenchError
 from ..records import Record, explain
+from . import probes
 from .base import Question
 
 # SGLang gives token ids only through the last two. Texts would confuse a character's pieces.
@@ -29,16 +31,26 @@ class _Line(Question):
         return self.request | _TRACED
 
 
-def load(path: Path, limit: int | None) -> list[Question]:
+def load(path: Path | None, limit: int | None, probing: bool) -> list[Question]:
+    if not (path or probing):
+        raise BenchError("give a file of requests, or --probes, or both")
+    questions = _questions(path, replay.read(path))[:limit] if path else []
+    return _questions(path, probes.entries() if probing else ()) + questions
+
+
+def _questions(path: Path | None, entries: Iterable[replay.Entry]) -> list[Question]:
     questions: list[Question] = []
-    for number, body in replay.read(path).items():
+    for place, label, body in entries:
         keys = {"answer": body[replay.EXPECTED]} if replay.EXPECTED in body else {}
         try:
             if isinstance(keys.get("answer"), float):
                 raise ValueError("put it in quotes, since 1.5 and 1.50 are different replies")
-            record = Record(id=f"line {number}", question_type="open", **keys)
+            options = replay.media_options(body)
+            record = Record(
+                id=place, name=label, question_type="open", media_options=options, **keys
+            )
         except ValueError as error:
-            raise BenchError(f'{path}, line {number}, "expected": {explain(error)}') from None
+            raise BenchError(f'{path}, {place}, "expected": {explain(error)}') from None
         request = {name: value for name, value in body.items() if name not in _OVERRIDDEN}
         questions.append(_Line(record, [], request))
-    return questions[:limit]
+    return questions
