@@ -76,9 +76,9 @@ def check_replay(python, server):
     compare = ("accuracy", "compare", "a.jsonl", "b.jsonl", "--floor", "again.jsonl", "--check")
     assert "identical replies of A and B: 2/2" in tool(python, *compare)
 
-    header, first, second = map(json.loads, Path("b.jsonl").read_text().splitlines())
+    header, first, *rest = map(json.loads, Path("b.jsonl").read_text().splitlines())
     first["logprobs"][-1][str(first["tokens"][-1])] -= 1
-    Path("b.jsonl").write_text("\n".join(map(json.dumps, (header, first, second))))
+    Path("b.jsonl").write_text("\n".join(map(json.dumps, (header, first, *rest))))
     assert "1 of B's replies differ by more than rounding" in tool(python, *compare, code=1)
 
 
@@ -91,6 +91,8 @@ def test_a_wheel_serves_in_bf16(python, servers, checkpoints, tmp_path, pytestco
     uv("build", pytestconfig.rootpath, "--python", python, "--out-dir", tmp_path)
     install(*tmp_path.glob("*.whl"), python)
     check_tools(python)
+    shipped = {path.stem for path in python.parents[1].glob("lib/*/*/*/_bench/*")}
+    assert "serving" in shipped and not shipped & {"soak", "host_cost", "gpu_report"}
     assert "usage: sglang-mm-resident kernels" in tool(python, "kernels", "--help")
     server = servers("--dtype", "bfloat16", env=TRITON, python=python)
     client.check_together(server, Judge(checkpoints(), "bfloat16"))
