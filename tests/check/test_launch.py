@@ -32,6 +32,7 @@ def test_each_flag_and_switch_that_turns_a_feature_off_is_named(launch):
         "tower.graphs": "tower is off",
         "rotary.fused_kv": "SGLANG_MM_RESIDENT_FUSE_KV is off",
         "mixed": "chunked prefill is off",
+        "runs": "the server has no CUDA graphs, so it takes SGLANG_MM_RESIDENT_RUNS=1",
         "shared": "--disable-radix-cache is set",
         "shared.decode": "shared is off",
         "replicas": "--load-balance-method is set",
@@ -51,8 +52,8 @@ def test_a_text_model_gets_only_shared_prefixes(launch):
 
 def test_the_oldest_sglang_says_what_needs_the_newest(launch):
     rows = command.table(*launch("qwen2.5-vl"), env=OLDEST | {"SGLANG_MM_RESIDENT_MIXED": "1"})
-    assert rows["shared"] == ("off", "it needs SGLang 1.0.1")
-    assert rows["media"] == rows["mixed"] == ("on", "")
+    assert rows["shared"] == rows["mixed"] == rows["runs"] == ("off", "it needs SGLang 1.0.1")
+    assert rows["media"] == ("on", "")
 
 
 def test_flags_that_sglang_refuses_fail_with_its_reason(tmp_path):

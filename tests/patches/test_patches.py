@@ -26,7 +26,8 @@ def test_patches_fix_their_cases(version, tmp_path):
     assert len(names) >= 4
     shutil.copytree(INSTALLED[version] / "sglang", copy / "sglang")
     env = os.environ | TORCH | ffmpeg.library_env(tmp_path)
-    env |= {"PYTHONPATH": str(copy), "SGLANG_PLATFORM": "mm_resident_cpu"}
+    # The oldest has a dependency of its own beside it.
+    env |= {"PYTHONPATH": f"{copy}:{INSTALLED[version]}", "SGLANG_PLATFORM": "mm_resident_cpu"}
     command = [sys.executable, "-m", "tests.patches.cases", checkpoint.build(tmp_path / "model")]
 
     def cases():
