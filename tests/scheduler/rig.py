@@ -35,7 +35,8 @@ SLOTS = 12
 FLAGS = [
     *("--chunked-prefill-size", str(CHUNK)),
     # The older overlap loop forgets its queue of results on entry, so it cannot go turn by turn.
-    *([] if IS_1 else ["--disable-overlap-schedule"]),
+    # There our positions serve stock's mixed chunks.
+    *([] if IS_1 else ["--disable-overlap-schedule", "--enable-mixed-chunk"]),
     *("--max-running-requests", str(SLOTS), "--max-total-tokens", "4096", "--log-level", "error"),
 ]
 
