@@ -12,8 +12,13 @@ COMMON = (
 )
 # DeepGEMM would compile for every batch size before it serves one.
 COMMON_ENV = {"SGLANG_JIT_DEEPGEMM_PRECOMPILE": "0"}
-# A tiny model's runs would be so long that a reply ended before its retraction.
-RETRACT = {"SGLANG_TEST_RETRACT": "1", "SGLANG_TEST_RETRACT_INTERVAL": "3", RUN_STEPS.variable: "2"}
+RETRACT = {
+    "SGLANG_TEST_RETRACT": "1",
+    # A prompt of one piece fewer would be retracted again and again, before its first token.
+    "SGLANG_TEST_RETRACT_INTERVAL": "11",
+    # A tiny model's runs would be so long that a reply ended before its retraction.
+    RUN_STEPS.variable: "2",
+}
 MIXING = RETRACT | {MIXED.variable: "1"}
 UNMIXED = RETRACT | {MIXED.variable: "0"}
 SMALL_STEPS = ("--cuda-graph-max-bs-prefill", "32")

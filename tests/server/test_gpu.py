@@ -66,7 +66,8 @@ def nothing_compiles_once_the_server_is_ready(run):
 
 @on(*MODES)
 def every_token_agrees_with_transformers(run):
-    replies = run.together(run.prompts(seed=1))
+    # SGLang may retract the same request of a crowd every time, so another follows.
+    replies = run.together(run.prompts(seed=1), 40) + run.together(run.prompts(seed=10)[:1], 40)
     assert run.server.info()["dtype"] == run.mode.dtype
     padded = rf"Decode batch.*running-req: [1-{SLOTS - 1}],.*graph: True"
     assert re.findall(padded, run.server.log())[:1]
@@ -96,7 +97,7 @@ def prompts_replay_from_graphs(run):
 @on("default", *MIXED)
 def mixed_steps_replay_and_agree_with_transformers(run):
     with run.growth("mixed") as mixed:
-        replies = run.together(run.prompts(seed=3))
+        replies = run.together(run.prompts(seed=3), 64)
     retracts = "SGLANG_TEST_RETRACT" in run.mode.env
     # Linear layers and an FP8 cache have prefill graphs only where SGLang chooses them.
     graphless = run.mode.family.startswith("qwen3.5") or FP8_KV[0] in run.mode.flags
