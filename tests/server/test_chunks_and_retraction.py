@@ -41,7 +41,7 @@ class Modes:
         assert after["deltas_uploaded"] - before["deltas_uploaded"] == 1
 
     def test_repeated_retraction(self, server, judge):
-        replies = client.check_together(server, judge, new_tokens=16)
+        replies = client.check_together(server, judge, new_tokens=48)
         retractions = [
             reply["meta_info"]["num_retractions"]
             for prompt, reply in zip(client.MIXED, replies, strict=True)
