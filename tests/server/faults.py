@@ -65,11 +65,25 @@ FAULTS = {
 }
 
 
+def multiply_in_fp32():
+    """A bf16 product sums in fp32 and rounds once. Without AVX-512, torch's is 8 times slower."""
+    linear = torch.nn.functional.linear
+
+    def quick(rows, weight, bias=None):
+        if rows.shape[:-1].numel() < 4:  # widening the weights would take longer
+            return linear(rows, weight, bias)
+        bias = None if bias is None else bias.float()
+        return linear(rows.float(), weight.float(), bias).to(rows.dtype)
+
+    torch.nn.functional.linear = quick
+
+
 def register():
     if not in_worker():
         return
     from sglang.srt.managers.scheduler import Scheduler
 
+    multiply_in_fp32()
     flush, planted = Scheduler.flush_cache, contextlib.ExitStack()
 
     @torch.no_grad()

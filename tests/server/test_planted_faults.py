@@ -30,10 +30,10 @@ def compare(servers, tmp_path_factory):
         return result
 
     servers.stop()
-    with serve(model, FLAGS, env=TORCH, stock=True) as server:
+    env = plugins.installed(faults.register, folder, TORCH | {faults.FILE: str(fault)})
+    with serve(model, FLAGS, env=env, stock=True) as server:
         stock, again = replay(server, "stock", 16), replay(server, "again", 3)
-    env = TORCH | {MIXED.variable: "1", RUNS.variable: "1", faults.FILE: str(fault)}
-    with serve(model, FLAGS, env=plugins.installed(faults.register, folder, env)) as server:
+    with serve(model, FLAGS, env=env | {MIXED.variable: "1", RUNS.variable: "1"}) as server:
         yield compare_with_stock
 
 
