@@ -109,6 +109,9 @@ def draw(count: int, seed: int, fields: dict[str, Body] = FIELDS, scale: int = 9
         sampling["min_new_tokens"] = min(
             sampling.get("min_new_tokens", 0), sampling["max_new_tokens"]
         )
+        if body.get("return_hidden_states"):
+            # Cached tokens have none, and how many are cached would depend on who came first.
+            body["cache_salt"] = f"tenant {number}"
         bodies.append(body)
     return bodies
 
@@ -177,5 +180,7 @@ def differences(ours: Any, right: Any, place: str = "") -> Iterator[str]:
     elif isinstance(ours, float) and isinstance(right, float):
         if not math.isclose(ours, right, rel_tol=TOLERANCE, abs_tol=TOLERANCE):
             yield f"{place} is {ours}, not {right}"
+    elif isinstance(ours, list) and isinstance(right, list):
+        yield f"{place} has {len(ours)} items, not {len(right)}"
     elif ours != right:
         yield f"{place} is {ours!r:.150}, not {right!r:.150}"
