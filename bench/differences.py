@@ -174,13 +174,14 @@ def differences(ours: Any, right: Any, place: str = "") -> Iterator[str]:
         for name in sorted(ours.keys() | right.keys()):
             if name not in _VOLATILE and not name.endswith(_CLOCKS):
                 yield from differences(ours.get(name), right.get(name), f"{place}.{name}")
-    elif isinstance(ours, list) and isinstance(right, list) and len(ours) == len(right):
+    elif isinstance(ours, list) and isinstance(right, list):
+        if len(ours) != len(right):
+            yield f"{place} has {len(ours)} items, not {len(right)}"
+            return
         for index, pair in enumerate(zip(ours, right, strict=True)):
             yield from differences(*pair, f"{place}[{index}]")
     elif isinstance(ours, float) and isinstance(right, float):
         if not math.isclose(ours, right, rel_tol=TOLERANCE, abs_tol=TOLERANCE):
             yield f"{place} is {ours}, not {right}"
-    elif isinstance(ours, list) and isinstance(right, list):
-        yield f"{place} has {len(ours)} items, not {len(right)}"
     elif ours != right:
         yield f"{place} is {ours!r:.150}, not {right!r:.150}"
