@@ -75,6 +75,8 @@ class TestDataParallel:
     def test_counters_add_up_over_the_ranks(self, server, judge):
         for rank in (0, 1):
             client.check_together(server, judge, routed_dp_rank=rank)
+            # Alone, since a step that takes a prompt along is not counted as a decode step.
+            client.check(server, judge, client.TEXT, 12, routed_dp_rank=rank)
         steps = decode_steps(server)
         assert len(steps) == 2 and min(steps) > 10
         assert server.counters()["decode_steps"] == sum(steps)
