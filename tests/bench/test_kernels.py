@@ -7,12 +7,13 @@ import pytest
 import torch
 
 from bench.kernels import __main__ as command
-from bench.kernels import aot, moe, moe_contenders, moe_routed, mrope, timing
+from bench.kernels import moe, moe_contenders, moe_routed, mrope, timing
 from bench.kernels.mrope_contenders import OURS, QWEN3, SGLANG, SHAPES, TORCH, Inputs
 from bench.kernels.report import Report
 from bench.targets import Target
 from sglang_mm_resident.kernels import _backend
 from sglang_mm_resident.kernels._silu_fp8.launch import Settings
+from tests.kernels import aot
 
 FUSED = QWEN3.fusions[-1]
 

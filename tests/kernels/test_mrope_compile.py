@@ -8,9 +8,9 @@ import pytest
 import torch
 from triton import knobs
 
-from bench.kernels import aot
 from sglang_mm_resident.kernels._mrope.launch import plan
 from sglang_mm_resident.kernels._mrope.op import checked_call
+from tests.kernels import aot
 from tests.kernels.mrope_cases import CASES, make_call
 
 CPU = torch.device("cpu")

@@ -4,10 +4,10 @@ import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from bench.kernels import aot
 from sglang_mm_resident.kernels import _backend, apply_mrope
 from sglang_mm_resident.kernels._launcher import Launch
 from sglang_mm_resident.kernels._mrope.op import Rotation, apply_mrope_twin, checked_call
+from tests.kernels import aot
 from tests.kernels.mrope_cases import CASES, EPS, kernel_and_twin, make_call, run_and_judge
 
 CASE = CASES["head-64"]

@@ -5,10 +5,10 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from bench.kernels.aot import TARGETS, capture, without_interpreter
 from sglang_mm_resident._state.deltas import DeltaPool
 from sglang_mm_resident.kernels import decode_positions
 from sglang_mm_resident.kernels._positions import launch, op, twin
+from tests.kernels.aot import TARGETS, capture, without_interpreter
 
 DELTAS = [0, -2, -240, 7, 0, 2**33]
 ONES = torch.ones(3, 2, dtype=torch.int64)

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 import torch
 
-from bench.kernels import aot
 from sglang_mm_resident._engine.plan import Plan
 from sglang_mm_resident.kernels import _advance, _sample
+from tests.kernels import aot
 
 
 @pytest.mark.parametrize("op", [_advance.advance, _advance.advance_twin])

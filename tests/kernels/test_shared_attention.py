@@ -5,9 +5,9 @@ import random
 import pytest
 import torch
 
-from bench.kernels import aot
 from sglang_mm_resident.kernels._shared_attention import op, plan
 from sglang_mm_resident.kernels._shared_attention.twin import shared_attention_twin
+from tests.kernels import aot
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 # By rank: what each row shares with the next, and each row's length.

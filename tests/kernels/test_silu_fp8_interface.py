@@ -7,9 +7,9 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from bench.kernels import aot
 from sglang_mm_resident.kernels import _backend, silu_mul_fp8_quant
 from sglang_mm_resident.kernels._silu_fp8.spec import Quantisation, empty_outputs
+from tests.kernels import aot
 from tests.kernels import silu_formula as f
 
 X = torch.zeros(2, 4, 256, dtype=torch.bfloat16)

@@ -10,7 +10,6 @@ import pytest
 import torch
 from triton.runtime.interpreter import interpreter_builder
 
-from bench.kernels import aot
 from sglang_mm_resident.kernels import _backend, _tuning, silu_mul_fp8_quant
 from sglang_mm_resident.kernels._chip import chip_of
 from sglang_mm_resident.kernels._silu_fp8.launch import (
@@ -20,6 +19,7 @@ from sglang_mm_resident.kernels._silu_fp8.launch import (
     table_key,
 )
 from sglang_mm_resident.kernels._silu_fp8.spec import Quantisation, empty_outputs
+from tests.kernels import aot
 from tests.kernels import silu_formula as f
 
 SPECS = [

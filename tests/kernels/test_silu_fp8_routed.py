@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from bench.kernels import aot
 from bench.kernels.moe_routed import sort_by_expert
 from sglang_mm_resident.kernels._silu_fp8 import routed
+from tests.kernels import aot
 from tests.kernels import silu_formula as f
 
 

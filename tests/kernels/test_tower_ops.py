@@ -3,12 +3,12 @@
 import pytest
 import torch
 
-from bench.kernels import aot
 from sglang_mm_resident.kernels._add_blend import add_blend, add_blend_twin
 from sglang_mm_resident.kernels._add_norm import add_norm, add_norm_twin
 from sglang_mm_resident.kernels._linear_activation import linear_activation, linear_activation_twin
 from sglang_mm_resident.kernels._vision_rotary import vision_rotary, vision_rotary_twin
 from sglang_mm_resident.kernels._window_attention import window_attention, window_attention_twin
+from tests.kernels import aot
 from tests.kernels.guards import Guards, fenced
 
 dtypes = pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)

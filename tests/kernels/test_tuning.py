@@ -3,10 +3,10 @@
 import pytest
 import torch
 
-from bench.kernels import aot
 from sglang_mm_resident.kernels import _backend, _tuning, apply_mrope, silu_mul_fp8_quant
 from sglang_mm_resident.kernels._mrope import launch as mrope_launch
 from sglang_mm_resident.kernels._mrope import op as mrope_op
+from tests.kernels import aot
 from tests.kernels.mrope_cases import CASES, make_call, run_and_judge
 
 CASE = CASES["qwen3-vl"]

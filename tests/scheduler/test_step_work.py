@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from bench.host_cost.steps import steps
-from bench.kernels.aot import capture
+from tests.kernels.aot import capture
 
 SIZES = (1, 1024)
 READS = {"item", "tolist", "numpy", "cpu", "__bool__", "__int__", "__index__", "nonzero"}

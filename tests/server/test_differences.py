@@ -5,7 +5,8 @@ import json
 import pytest
 
 from bench import differences
-from bench.harness import adapter, language
+from bench.harness import language
+from tests.server import adapter
 
 
 def compared(model, flags, bodies, *, stock=False, runs=True):

@@ -17,13 +17,13 @@ from sglang.srt.plugins.hook_registry import HookRegistry
 from sglang.srt.runtime_context import get_context, get_flags, get_parallel
 from sglang.version import __version__ as sglang_version
 
-from bench.kernels import aot
 from sglang_mm_resident import _switches
 from sglang_mm_resident._srt import moe, seams, status
 from sglang_mm_resident._srt.moe import calls, masked
 from sglang_mm_resident._srt.moe import check as moe_check
 from sglang_mm_resident._srt.state import STATE
 from sglang_mm_resident.kernels import _backend
+from tests.kernels import aot
 from tests.kernels import silu_formula as f
 
 CALL_SITE = "_varlen_deep_gemm_silu_mul_quant"

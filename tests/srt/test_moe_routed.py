@@ -12,11 +12,11 @@ from sglang.srt.layers.quantization.fp8 import Fp8Config
 from sglang.srt.plugins.hook_registry import HookRegistry
 from sglang.srt.runtime_context import get_context, get_parallel
 
-from bench.kernels import aot
 from bench.kernels.moe_routed import sort_by_expert
 from sglang_mm_resident import _switches
 from sglang_mm_resident._srt import moe, seams, status
 from sglang_mm_resident._srt.state import STATE
+from tests.kernels import aot
 from tests.kernels import silu_formula as f
 
 EXPERTS, HIDDEN, WIDTH, TOP_K = 4, 128, 384, 2
