@@ -1,6 +1,7 @@
 """How a command reports a fault."""
 
 import sys
+from collections.abc import Callable
 
 
 class BenchError(Exception):
@@ -9,6 +10,18 @@ class BenchError(Exception):
 
 def note(message: str) -> None:
     print(message, file=sys.stderr, flush=True)
+
+
+def exit_code(command: Callable[[], int], how_to_resume: str = "") -> int:
+    """The command's own, or 2 for an error, or 130 when it is interrupted."""
+    try:
+        return command()
+    except (BenchError, OSError) as error:
+        note(f"error: {error}")
+        return 2
+    except KeyboardInterrupt:
+        note(f"Interrupted. {how_to_resume}".strip())
+        return 130
 
 
 def tail(log: str, lines: int = 15) -> str:

@@ -17,6 +17,15 @@ def text(path: Path, data: bytes) -> str:
         raise BenchError(f"{path}, line {line}: not UTF-8 text. Save it as UTF-8.") from None
 
 
+def document(path: Path, if_malformed: str) -> Any:
+    try:
+        return json.loads(path.read_bytes())
+    except OSError as error:
+        raise BenchError(f"cannot read {path}: {error.strerror}") from error
+    except (ValueError, RecursionError) as error:
+        raise BenchError(f"{path} {if_malformed}: {error}") from error
+
+
 def entries(path: Path) -> list[tuple[str, dict[str, Any]]]:
     """The objects of a list, or of one a line, each after its place in the file."""
     data = path.read_bytes()

@@ -2,13 +2,14 @@
 
 import argparse
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from .. import command
-from ..errors import BenchError, note
+from ..errors import exit_code
+from ..options import integer
 
 _TASKS = {
     "replay": "your own requests: store each reply with its log-probs",
@@ -21,16 +22,10 @@ _TASKS = {
 def main(argv: Sequence[str] | None = None) -> int:
     """Returns 0 on success, 1 for failed requests or a failed --check, 2 for any other error."""
     args = _parser().parse_args(argv)
-    try:
-        from . import commands
+    from . import commands
 
-        return commands.compare(args) if args.command == "compare" else commands.evaluate(args)
-    except (BenchError, OSError) as error:
-        note(f"error: {error}")
-        return 2
-    except KeyboardInterrupt:
-        note("Interrupted. Run the same command again to resume.")
-        return 130
+    run = commands.compare if args.command == "compare" else commands.evaluate
+    return exit_code(lambda: run(args), "Run the same command again to resume.")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -58,7 +53,10 @@ def _parser() -> argparse.ArgumentParser:
 def _add_task_arguments(parser: argparse.ArgumentParser, task: str) -> None:
     source = parser.add_mutually_exclusive_group()
     source.add_argument(
-        "--port", type=_integer(1, 65535), default=30000, help="on 127.0.0.1 (default: 30000)"
+        "--port",
+        type=partial(integer, most=65535),
+        default=30000,
+        help="on 127.0.0.1 (default: 30000)",
     )
     source.add_argument("--base-url", metavar="URL", help="a server elsewhere: http://HOST:PORT")
     add = partial(parser.add_argument, type=Path, metavar="FILE")
@@ -72,34 +70,15 @@ def _add_task_arguments(parser: argparse.ArgumentParser, task: str) -> None:
     if task == "mmmu":
         add("--export", help="write MMMU's official answer format")
     add("--output", help="the results file, resumed if it exists (default: results/TASK-N.jsonl)")
-    add = partial(parser.add_argument)
-    add("--limit", type=_integer(1), metavar="N", help="ask N questions, spread over the subjects")
-    add("--concurrency", type=_integer(1), default=16, metavar="N", help="(default: 16)")
-    add("--model", metavar="NAME", help="needed only if the server lists several")
-    add("--max-tokens", type=_integer(1), default=2048, metavar="N", help="(default: 2048)")
-    add(
-        "--extra-body",
-        type=_json_object,
-        default={},
-        metavar="JSON",
-        help="more fields for each request, such as chat_template_kwargs",
-    )
-    add("--retries", type=_integer(0), default=4, metavar="N", help="per request (default: 4)")
-    add(
-        "--timeout", type=_integer(1), default=600, metavar="SECONDS", help="per try (default: 600)"
-    )
-
-
-def _integer(low: int, high: int | None = None) -> Callable[[str], int]:
-    def integer(text: str) -> int:
-        value = int(text)
-        if value < low:
-            raise argparse.ArgumentTypeError(f"must be at least {low}")
-        if high is not None and value > high:
-            raise argparse.ArgumentTypeError(f"must be at most {high}")
-        return value
-
-    return integer
+    add = partial(parser.add_argument, type=integer, metavar="N")
+    add("--limit", help="ask N questions, spread over the subjects")
+    add("--concurrency", default=16, help="(default: 16)")
+    add("--max-tokens", default=2048, help="(default: 2048)")
+    add("--retries", type=partial(integer, least=0), default=4, help="per request (default: 4)")
+    add("--timeout", default=600, metavar="SECONDS", help="per try (default: 600)")
+    add("--model", type=str, metavar="NAME", help="needed only if the server lists several")
+    summary = "more fields for each request, such as chat_template_kwargs"
+    add("--extra-body", type=_json_object, default={}, metavar="JSON", help=summary)
 
 
 def _json_object(text: str) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from tabulate import tabulate
 
 from ..errors import BenchError
+from ..prefixes import common_length
 from ..replay import OPTIONS_DIFFER
 from . import exercised, partings
 from .results import Run
@@ -104,7 +105,7 @@ class Comparison:
         rows = []
         for id_, each in sorted(self.partings.items(), key=lambda item: -item[1].distance):
             texts = [run.records[id_].response or "" for run in (self._a, self._b)]
-            start = max(0, partings.common_length(*texts) - _CONTEXT)
+            start = max(0, common_length(*texts) - _CONTEXT)
             margin = f"{each.margin:.3f}" if each.token else "-"
             if not each.same or id_ in self.far:
                 cells = (_cell(text[start:]) for text in texts)

@@ -1,11 +1,11 @@
 """Compares two replays token by token, to tell a rounding tie from a fault."""
 
 import itertools
-import operator
 import statistics
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
+from ..prefixes import common_length
 from .records import Record
 from .tasks import probes
 
@@ -83,10 +83,6 @@ def noise_limit(floor: Mapping[str, Parting]) -> float:
 def _shift(a: dict[int, float], b: dict[int, float]) -> float:
     """Log-probs fix logits only up to a constant, so it is the spread of their differences."""
     return statistics.stdev(a[token] - b[token] for token in a.keys() & b.keys())
-
-
-def common_length(first: Iterable[object], second: Iterable[object]) -> int:
-    return sum(itertools.takewhile(bool, map(operator.eq, first, second)))
 
 
 def _of(likeliest: dict[int, float], token: int) -> float:

@@ -6,7 +6,8 @@ from functools import partial
 from pathlib import Path
 
 from .. import command
-from ..errors import BenchError, note
+from ..errors import exit_code
+from ..options import integer
 from . import specs
 from .presets import DEFAULT, PRESETS
 
@@ -24,16 +25,11 @@ class _PresetNames(list[str]):
 def main(argv: Sequence[str] | None = None) -> int:
     """Returns 0 on success, 1 for a failed --check, 2 for an error, 130 when interrupted."""
     args = parse(argv)
-    try:
-        from . import commands
+    from . import commands
 
-        return commands.show(args.show, args.check) if args.show else commands.compare(args)
-    except (BenchError, OSError) as error:
-        note(f"error: {error}")
-        return 2
-    except KeyboardInterrupt:
-        note("Interrupted.")
-        return 130
+    return exit_code(
+        lambda: commands.show(args.show, args.check) if args.show else commands.compare(args)
+    )
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
@@ -96,7 +92,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     add = parser.add_argument
     add("--model-path", "--model", metavar="MODEL", help="with URLs: a copy, for its tokenizer")
-    add("--rounds", type=specs.positive, metavar="N", help="(default: 6; side by side, 3)")
+    add("--rounds", type=integer, metavar="N", help="(default: 6; side by side, 3)")
     add("--output", type=Path, metavar="FILE", help="resumed if it exists (results/serving-N.json)")
     add("--show", type=Path, metavar="FILE", help="print and plot a results file; measure nothing")
     add("--check", action="store_true", help="exit with 1 if ours is measurably worse than stock")
@@ -141,6 +137,6 @@ def _parser() -> argparse.ArgumentParser:
     )
     add("--no-warm-up", action="store_true", help="for running servers that have had these loads")
     add("--profile-server", metavar="NAME", help="at the end, take a torch profile under load")
-    add("--timeout", type=specs.positive, default=1800, metavar="S", help="for a start or a load")
+    add("--timeout", type=integer, default=1800, metavar="S", help="for a start or a load")
     add("--lock", type=Path, metavar="FILE", help="hold this file's flock while measuring")
     return parser

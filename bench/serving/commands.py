@@ -16,6 +16,7 @@ from sglang_mm_resident import _plugin
 
 from .. import replay
 from ..errors import BenchError, note
+from ..options import next_free
 from . import endpoint, machine, plan, results_file, rounds, sharegpt, stats, table
 from .fleet import Fleet
 from .measure import WARM_UP_SEED, Loader, inspect, warm_up_of
@@ -25,7 +26,7 @@ from .traffic import Traffic
 
 
 def compare(args: Namespace) -> int:
-    path = args.output or results_file.next_free("serving", ".json")
+    path = args.output or next_free("serving", ".json")
     _require_writable(path)
     with tempfile.TemporaryDirectory(prefix="serving-") as scratch:
         setup, traffic = _inputs(args, Path(scratch))

@@ -9,9 +9,9 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from .. import lines
 from ..errors import BenchError
 from . import version_1
-from .json_file import read_json
 from .presets import NATIVE
 from .results import Results, Setup
 
@@ -20,7 +20,7 @@ VERSION = 3
 
 
 def read(path: Path) -> Results:
-    document = read_json(path, "is damaged, or is not JSON")
+    document = lines.document(path, "is damaged, or is not JSON")
     if not isinstance(document, dict) or document.get("format") != FORMAT:
         raise BenchError(f"{path} is not a results file of bench.serving")
     if (version := document.get("version")) not in (1, 2, VERSION):
@@ -103,10 +103,3 @@ def _flat(setup: Setup) -> dict[str, Any]:
     names = {kind: [part["name"] for part in fields[kind]] for kind in ("servers", "workloads")}
     details = {f"{part['name']}'s {key}": value for part in parts for key, value in part.items()}
     return fields | names | details
-
-
-def next_free(stem: str, suffix: str = "") -> Path:
-    number = 1
-    while (path := Path("results", f"{stem}-{number}{suffix}")).exists():
-        number += 1
-    return path

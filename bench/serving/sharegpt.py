@@ -5,8 +5,8 @@ import json
 from pathlib import Path
 from typing import Any
 
+from .. import lines
 from ..errors import BenchError
-from .json_file import read_json
 
 # The file that SGLang's load generator would download.
 REPO = "anon8231489123/ShareGPT_Vicuna_unfiltered"
@@ -46,7 +46,7 @@ def _download() -> Path:
 
 
 def _entries(path: Path) -> list[Any]:
-    entries = read_json(path, "is not one JSON list of conversations")
+    entries = lines.document(path, "is not one JSON list of conversations")
     if not isinstance(entries, list):
         raise BenchError(f"{path} should be a JSON list of entries like {_FORM}")
     return entries

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
+from ..options import integer
 from .presets import FORMS, PRESETS
 from .results import Contender
 
@@ -16,12 +17,6 @@ Changes = dict[str, Any]  # to the fields of a Workload
 _SIZES = {"360p": (640, 360), "720p": (1280, 720), "1080p": (1920, 1080), "4k": (3840, 2160)}
 _ON_OFF = ("on", "off")
 _NAME = re.compile(r"\w[\w.@%+-]*")
-
-
-def positive(text: str, least: int = 1) -> int:
-    if (value := int(text)) < least:
-        raise ArgumentTypeError(f"must be at least {least}")
-    return value
 
 
 def _size(text: str) -> Changes:
@@ -42,8 +37,8 @@ def _rate(text: str) -> Changes:
 
 def _length(text: str) -> Changes:
     first, dash, last = text.partition("-")
-    least = positive(first, 2)
-    return {"output_tokens": least, "longest_output": positive(last, least) if dash else None}
+    least = integer(first, 2)
+    return {"output_tokens": least, "longest_output": integer(last, least) if dash else None}
 
 
 def _one_of(text: str, choices: Collection[str]) -> str:
@@ -54,17 +49,17 @@ def _one_of(text: str, choices: Collection[str]) -> str:
 
 # Each is a flag for every preset, and a key for one: --preset short:num-prompts=64
 OPTIONS: dict[str, tuple[str, str, Callable[[str], Changes]]] = {
-    "num-prompts": ("N", "requests, or conversations", lambda t: {"prompts": positive(t)}),
-    "max-concurrency": ("N", "requests in flight", lambda t: {"concurrency": positive(t)}),
+    "num-prompts": ("N", "requests, or conversations", lambda t: {"prompts": integer(t)}),
+    "max-concurrency": ("N", "requests in flight", lambda t: {"concurrency": integer(t)}),
     "request-rate": ("RATE", "arrivals a second, or a share of stock's capacity: 80%%", _rate),
     "output-len": ("N", "tokens in each reply, or a range: 16-192", _length),
     "form": ("FORM", ", ".join(FORMS), lambda t: {"form": _one_of(t, FORMS)}),
     "stream": ("on|off", "stream the replies", lambda t: {"stream": _one_of(t, _ON_OFF) == "on"}),
     "only": ("NAME[/NAME]", "measure only these servers", lambda t: {"only": (*t.split("/"),)}),
-    "image-count": ("N", "images in each turn", lambda t: {"images": positive(t)}),
+    "image-count": ("N", "images in each turn", lambda t: {"images": integer(t)}),
     "image-resolution": ("SIZE", "360p, 720p, 1080p, 4k or HEIGHTxWIDTH", _size),
     "image-dir": ("DIR", "your images, for noise", lambda t: {"image_dir": str(Path(t).resolve())}),
-    "video-frames": ("N", "frames in each clip", lambda t: {"frames": positive(t, 4)}),
+    "video-frames": ("N", "frames in each clip", lambda t: {"frames": integer(t, 4)}),
 }
 
 

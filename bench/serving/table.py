@@ -134,7 +134,7 @@ def _facts(results: Results) -> Iterator[tuple[str, str]]:
         settings = [f"{name}={value}" for name, value in server.env.items()] + server.flags
         yield f"Settings of {server.name}", shlex.join(settings)
         reports = [each.mm_resident for row, each in measured if row.server == server.name]
-        yield f"Counters of {server.name}", counters(reports[-1] or {}) if reports else ""
+        yield f"Counters of {server.name}", _counters(reports[-1] or {}) if reports else ""
 
 
 def _workload(workload: Workload, last: Measurement) -> str:
@@ -155,10 +155,10 @@ def _workload(workload: Workload, last: Measurement) -> str:
     return text + (f", images from {workload.image_dir}" if workload.image_dir else "")
 
 
-def counters(report: dict[str, object], prefix: str = "") -> str:
+def _counters(report: dict[str, object], prefix: str = "") -> str:
     """Those that are set. They show which of our code ran."""
     parts = (
-        counters(value, f"{prefix}{name}.")
+        _counters(value, f"{prefix}{name}.")
         if isinstance(value, dict)
         else f"{prefix}{name}={value}"
         for name, value in report.items()

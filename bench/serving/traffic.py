@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import operator
 import os
 import random
 import zlib
@@ -16,6 +15,7 @@ import numpy as np
 
 from .. import replay
 from ..errors import BenchError
+from ..prefixes import common_length
 from . import media
 from .presets import FORMS, NATIVE, Workload
 
@@ -119,7 +119,7 @@ class Traffic:
                 messages = [*history, message("user", workload.text_tokens, files)]
                 whole, bare = (self._templated(messages, marked) for marked in (True, False))
                 tokens = self.tokenizer.encode(whole)
-                shared = max(_common(tokens, other) for other in asked)
+                shared = max(common_length(tokens, other) for other in asked)
                 asked.append(tokens)
                 body = _chat(workload, {"messages": messages, "n": workload.samples}, length)
                 request = Request(
@@ -191,10 +191,6 @@ def _lengths(workload: Workload, seed: int) -> list[int]:
         return []
     most = workload.longest_output or least
     return _spread(least, most, workload.prompts * workload.turns, (seed, 0))
-
-
-def _common(first: list[int], second: list[int]) -> int:
-    return sum(itertools.takewhile(bool, map(operator.eq, first, second)))
 
 
 def _chat(workload: Workload, given: _Json, length: int) -> _Json:

@@ -172,6 +172,17 @@ def test_a_single_subject(tmp_path):
             assert "subjects with no question: 29" in result.out
 
 
+@pytest.mark.parametrize("with_splits", [False, True])
+def test_subjects_that_were_saved_one_by_one(tmp_path, with_splits):
+    root, source = data.write_mmmu(tmp_path / "hub"), TASKS["mmmu"].source
+    for subject in source.folders:
+        saved = dataset_of(source, root / subject)
+        if with_splits:
+            saved = datasets.DatasetDict(dev=saved, validation=saved)
+        saved.save_to_disk(tmp_path / "saved" / subject)
+    assert questions("mmmu", tmp_path / "saved") == questions("mmmu", root)
+
+
 def test_another_configuration_is_not_asked_too(tmp_path):
     expected = questions("gsm8k", data.write_gsm8k(tmp_path))
     shutil.copytree(tmp_path / "main", tmp_path / "socratic")

@@ -9,15 +9,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from pyarrow import parquet
+
 from ... import lines
 from ...errors import BenchError
 
 Row = dict[str, Any]
 SPREADSHEETS = (".csv", ".tsv")
-
-
-def is_saved_dataset(path: Path) -> bool:
-    return (path / "state.json").is_file()
+SAVED = "state.json"  # in each folder that `save_to_disk` wrote
 
 
 def read(path: Path) -> list[tuple[str, Row]]:
@@ -37,23 +36,22 @@ def read(path: Path) -> list[tuple[str, Row]]:
 
 
 def _rows(path: Path) -> list[tuple[str, Row]]:
-    """As stored: decoding the images would change the bytes that we send."""
-    suffix = path.suffix.lower()
-    if path.is_dir() or suffix == ".arrow":
+    """Text is not left to `datasets`, which reads 007 as 7, NA as nothing, and dates as times."""
+    suffix = ".arrow" if path.is_dir() else path.suffix.lower()
+    if suffix in SPREADSHEETS:
+        return list(_spreadsheet(lines.text(path, path.read_bytes())))
+    if suffix in (".json", ".jsonl"):
+        return lines.entries(path)
+    if suffix == ".parquet":
+        table = parquet.ParquetFile(path).read()
+    elif suffix == ".arrow":
         from datasets import Dataset  # Takes seconds, which other files should not pay.
 
-        rows = (Dataset.load_from_disk if path.is_dir() else Dataset.from_file)(str(path)).to_list()
-    elif suffix == ".parquet":
-        import pyarrow.parquet
-
-        rows = pyarrow.parquet.ParquetFile(path).read().to_pylist()
-    elif suffix in SPREADSHEETS:
-        return list(_spreadsheet(lines.text(path, path.read_bytes())))
-    elif suffix not in (".json", ".jsonl", ".ndjson"):
-        raise BenchError(f"{path} is not a .csv, .tsv, .json, .jsonl, .parquet or .arrow file")
+        table = (Dataset.load_from_disk if path.is_dir() else Dataset.from_file)(str(path)).data
     else:
-        return lines.entries(path)
-    return [(f"row {number}", row) for number, row in enumerate(rows, start=1)]
+        raise BenchError(f"{path} is not a .csv, .tsv, .json, .jsonl, .parquet or .arrow file")
+    # As stored: decoding the images would change the bytes that we send.
+    return [(f"row {number}", row) for number, row in enumerate(table.to_pylist(), start=1)]
 
 
 def _spreadsheet(text: str) -> Iterator[tuple[str, Row]]:

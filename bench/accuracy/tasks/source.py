@@ -10,6 +10,13 @@ from typing import Any
 from ...errors import BenchError, note
 from . import files
 
+# `datasets` would infer them, and take MMMU's dev split for part of its validation split.
+_LAYOUTS = (
+    "**/{split}/" + files.SAVED,
+    "**/{split}-*.parquet",  # a clone, or the hub's cache
+    "**/*-{split}*.arrow",  # the cache of `load_dataset`
+    "**/{folder}/" + files.SAVED,
+)
 _MEDIA = re.compile(r"(^|_)(image|img|picture|photo|video)s?(_?(\d+|url|path|file))?$")
 # A spreadsheet's decimal comma, negative number or error value would pass for a phrase.
 _UNCLEAR = re.compile(
@@ -61,7 +68,7 @@ class Source:
     def _find(self, root: Path) -> list[Path]:
         if not root.exists():
             raise BenchError(f"{root} does not exist; it should be a copy of {self.repo}")
-        if root.is_file() or files.is_saved_dataset(root):
+        if root.is_file() or (root / files.SAVED).is_file():
             return [root]
         root = self._snapshot(root)
         found = self._of_split(root)
@@ -90,17 +97,15 @@ class Source:
         return root
 
     def _of_split(self, root: Path) -> list[Path]:
-        """The data whose name or folder names the split, in the first format that has any."""
-        saved = [state.parent for state in root.rglob("state.json")]
-        suffixes = (".parquet", ".arrow", ".jsonl", ".csv")
-        for paths in (saved, *(root.rglob(f"*{suffix}") for suffix in suffixes)):
-            if named := [path for path in paths if self._is_of_split(path)]:
-                return sorted(named)
-        # Subjects that were saved one by one are named for the subject alone.
-        return sorted(path for path in saved if path.name in self.folders)
-
-    def _is_of_split(self, path: Path) -> bool:
-        return self.split in re.split(r"[\W_]", path.name) or path.parent.name == self.split
+        for layout in _LAYOUTS:
+            found = {
+                path.parent if path.name == files.SAVED else path
+                for folder in self.folders
+                for path in root.glob(layout.format(split=self.split, folder=folder))
+            }
+            if found:
+                return sorted(found)
+        return []
 
     def _pattern(self, folder: str) -> str:
         return f"{folder}/{self.split}-*.parquet"
