@@ -59,6 +59,8 @@ FIELDS: dict[str, Body] = {name: {"sampling_params": each} for name, each in _SA
 # These count time, or depend on what else was being served.
 _VOLATILE = ("id", "num_retractions", "cached_tokens", "weight_versions")
 _CLOCKS = ("_ts", "_time", "latency", "throughput", "cached_tokens_details")
+_CARRIED_ON = ("image_data", "cache_salt", "lora_path", "return_hidden_states")
+_CACHED = "a cached token"
 _OPENINGS = ("Once upon a time, ", "The capital of France is ", "def main(): ", "Dear Ann, ")
 
 _FLAGS = ("--device", "cpu", "--enable-return-hidden-states", "--enable-priority-scheduling")
@@ -109,9 +111,6 @@ def draw(count: int, seed: int, fields: dict[str, Body] = FIELDS, scale: int = 9
         sampling["min_new_tokens"] = min(
             sampling.get("min_new_tokens", 0), sampling["max_new_tokens"]
         )
-        if body.get("return_hidden_states"):
-            # Cached tokens have none, and how many are cached would depend on who came first.
-            body["cache_salt"] = f"tenant {number}"
         bodies.append(body)
     return bodies
 
@@ -126,11 +125,18 @@ def replies(server: Server, bodies: Sequence[Body], at_once: int = 4) -> list[An
         later = Prompt().generate_body(2) | {"text": None, "input_ids": history}
         if body["image_data"]:
             later |= {"text": body["text"] + " And", "input_ids": None}
-        later |= {name: body.get(name) for name in ("image_data", "cache_salt", "lora_path")}
-        return [first, again, _ask(server, later)]
+        later |= {name: body[name] for name in _CARRIED_ON if name in body}
+        return [_with_cached_rows(reply) for reply in (first, again, _ask(server, later))]
 
     with another_stream(server), ThreadPoolExecutor(at_once) as threads:
         return list(threads.map(converse, bodies))
+
+
+def _with_cached_rows(reply: Body) -> Body:
+    """Cached tokens have no hidden states, and how many are cached depends on who came first."""
+    if states := reply.get("meta_info", {}).get("hidden_states"):
+        states[0][:0] = [_CACHED] * reply["meta_info"]["cached_tokens"]
+    return reply
 
 
 def _ask(server: Server, body: Body) -> Body:
@@ -183,5 +189,5 @@ def differences(ours: Any, right: Any, place: str = "") -> Iterator[str]:
     elif isinstance(ours, float) and isinstance(right, float):
         if not math.isclose(ours, right, rel_tol=TOLERANCE, abs_tol=TOLERANCE):
             yield f"{place} is {ours}, not {right}"
-    elif ours != right:
+    elif ours != right and _CACHED not in (ours, right):
         yield f"{place} is {ours!r:.150}, not {right!r:.150}"
