@@ -28,7 +28,7 @@ quick-rest: lint
 	OMP_NUM_THREADS=1 $(PYTEST) -q tests/test_layout.py tests/media tests/vision tests/srt \
 		--ignore tests/srt/test_oldest.py
 
-# One worker runs the servers, one at a time, while the other runs the rest.
+# One worker runs the shared servers. The other runs the long comparisons, and then the rest.
 test: $(FOR_TESTS)
 	OMP_NUM_THREADS=1 $(PYTEST) -n 2 --dist loadgroup $(ARGS)
 

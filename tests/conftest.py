@@ -4,10 +4,13 @@ import pytest
 import torch
 from hypothesis import settings
 
+from tests import warm_start
+
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
     # Must be set before any kernel is defined.
     os.environ.setdefault("TRITON_INTERPRET", "1")
+    warm_start.install()
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

@@ -12,6 +12,7 @@ from bench.serving import machine, plan, rounds, sharegpt
 from bench.serving.cli import main, parse
 from bench.serving.presets import CHAT, NATIVE
 from sglang_mm_resident import _switches
+from tests.warm_start import COLD
 
 MOE, FUSE_KV = _switches.MOE.variable, _switches.FUSE_KV.variable
 MODEL = ["--model-path", "org/model"]
@@ -204,7 +205,7 @@ def test_sharegpt_comes_from_the_hub_by_default(tmp_path):
     def offline():
         command = [sys.executable, "-m", "bench.serving", *MODEL, "--preset", "sharegpt"]
         command += ["--output", str(tmp_path / "r.json")]
-        env = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(tmp_path)}
+        env = os.environ | COLD | {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(tmp_path)}
         return subprocess.run(command, env=env, capture_output=True, text=True).stderr
 
     assert "Give a local copy with --dataset-path" in offline()

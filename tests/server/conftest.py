@@ -1,4 +1,4 @@
-"""Real servers. A start takes half a minute, so tests share them, and one runs at a time."""
+"""Real servers. Tests share them, and each xdist worker runs one at a time."""
 
 import contextlib
 import functools
@@ -68,7 +68,7 @@ def default_server(servers):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Give all servers to one xdist worker, and run the default server's users in a row."""
+    """Give the shared servers to one xdist worker, and run the default server's users in a row."""
     for item in items:
         if "servers" in getattr(item, "fixturenames", ()):
             item.add_marker(pytest.mark.xdist_group("servers"))

@@ -7,6 +7,7 @@ from unittest import mock
 
 import torch
 
+from tests.server import quick_bf16
 from tests.server.saboteur import in_worker
 
 FILE = "TEST_FAULT_FILE"
@@ -65,25 +66,12 @@ FAULTS = {
 }
 
 
-def multiply_in_fp32():
-    """A bf16 product sums in fp32 and rounds once. Without AVX-512, torch's is 8 times slower."""
-    linear = torch.nn.functional.linear
-
-    def quick(rows, weight, bias=None):
-        if rows.shape[:-1].numel() < 4:  # widening the weights would take longer
-            return linear(rows, weight, bias)
-        bias = None if bias is None else bias.float()
-        return linear(rows.float(), weight.float(), bias).to(rows.dtype)
-
-    torch.nn.functional.linear = quick
-
-
 def register():
     if not in_worker():
         return
     from sglang.srt.managers.scheduler import Scheduler
 
-    multiply_in_fp32()
+    quick_bf16.install()
     flush, planted = Scheduler.flush_cache, contextlib.ExitStack()
 
     @torch.no_grad()

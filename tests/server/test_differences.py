@@ -8,6 +8,8 @@ from bench import differences
 from bench.harness import language
 from tests.server import adapter
 
+pytestmark = pytest.mark.xdist_group("comparisons")
+
 
 def compared(model, flags, bodies, *, stock=False, runs=True):
     """Our replies, once they equal the other server's, and our counters."""
@@ -21,15 +23,12 @@ def only(*names):
     return {name: differences.FIELDS[name] for name in names}
 
 
-@pytest.fixture(autouse=True)
-def no_other_server(servers):
-    servers.stop()
-
-
 def test_linear_layers_with_pages(checkpoints):
     flags = ("--page-size", "16", "--mamba-track-interval", "64", "--max-mamba-cache-size", "200")
     bodies = differences.draw(len(differences.FIELDS), seed=1)
-    _, counters = compared(checkpoints("qwen3.5"), flags, bodies)
+    ours, counters = compared(checkpoints("qwen3.5"), flags, bodies)
+    later = [reply["meta_info"] for *_, reply in ours]
+    assert any(meta["cached_tokens"] and meta.get("hidden_states") for meta in later)
     assert counters["runs"]["stock_reasons"]["return_hidden_states"]
 
 

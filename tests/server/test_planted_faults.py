@@ -9,11 +9,12 @@ from tests.bench.accuracy_stubs import accuracy
 from tests.server import faults, plugins
 from tests.server.launching import CPU, TORCH
 
+pytestmark = pytest.mark.xdist_group("comparisons")
 FLAGS = (*CPU, "--dtype", "bfloat16")
 
 
 @pytest.fixture(scope="module")
-def compare(servers, tmp_path_factory):
+def compare(tmp_path_factory):
     folder = tmp_path_factory.mktemp("faults")
     model, fault = language.build(folder / "model"), folder / "fault"
 
@@ -29,7 +30,6 @@ def compare(servers, tmp_path_factory):
         print(result.out)
         return result
 
-    servers.stop()
     env = plugins.installed(faults.register, folder, TORCH | {faults.FILE: str(fault)})
     with serve(model, FLAGS, env=env, stock=True) as server:
         stock, again = replay(server, "stock", 16), replay(server, "again", 3)

@@ -1,0 +1,48 @@
+"""Spares a bf16 server on a CPU the work that changes none of its roundings."""
+
+import functools
+
+import torch
+
+
+def install():
+    _multiply_in_fp32()
+    _skip_padded_queries()
+
+
+def _multiply_in_fp32():
+    """A bf16 product sums in fp32 and rounds once. Without AVX-512, torch's is 8 times slower."""
+    widened = functools.cache(torch.Tensor.float)
+
+    def quick(rows, weight, bias=None):
+        product = (widened(weight) @ rows.float().flatten(0, -2).T).T
+        product = product if bias is None else product + bias
+        return product.to(rows.dtype).contiguous().unflatten(0, rows.shape[:-1])
+
+    torch.nn.functional.linear = quick
+
+
+def _skip_padded_queries():
+    """SGLang's torch attention gives each cached token a query, and drops its result."""
+    from sglang.srt.layers.attention import torch_native_backend as backend
+
+    attend, cached = backend.scaled_dot_product_attention, []
+    extend = backend.TorchNativeAttnBackend.forward_extend
+
+    def note_cached(self, q, k, v, layer, batch, *args, **options):
+        cached[:] = batch.extend_prefix_lens.tolist()
+        output = extend(self, q, k, v, layer, batch, *args, **options)
+        cached.clear()  # rows that share a prefix went to our kernel
+        return output
+
+    def attend_to_new(q, k, v, **options):
+        if not (start := cached.pop(0) if cached else 0):
+            return attend(q, k, v, **options)
+        mask = torch.ones(q.shape[2] - start, k.shape[2], dtype=torch.bool).tril(start)
+        q[:, :, start:] = attend(
+            q[:, :, start:], k, v, **options | {"attn_mask": mask, "is_causal": False}
+        )
+        return q
+
+    backend.TorchNativeAttnBackend.forward_extend = note_cached
+    backend.scaled_dot_product_attention = attend_to_new
