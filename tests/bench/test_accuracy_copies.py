@@ -81,6 +81,16 @@ def spreadsheet(source, clean, out):
     return out / "mine.CSV"
 
 
+def file_named_for_the_split(source, clean, out):
+    jsonl_with_base64(source, clean, out).rename(out / f"{source.split}.jsonl")
+    return out
+
+
+def converted_branch(source, clean, out):
+    data.write(out / f"default/{source.split}/0000.parquet", table_of(source, clean))
+    return out
+
+
 def saved_split(source, clean, out):
     dataset_of(source, clean).save_to_disk(out, num_shards=2)
     return out
@@ -148,6 +158,8 @@ def clean(request, tmp_path_factory):
         jsonl_with_paths,
         json_array,
         spreadsheet,
+        file_named_for_the_split,
+        converted_branch,
         saved_split,
         saved_splits,
         hub_cache_folder,

@@ -40,7 +40,7 @@ def _rows(path: Path) -> list[tuple[str, Row]]:
     suffix = ".arrow" if path.is_dir() else path.suffix.lower()
     if suffix in SPREADSHEETS:
         return list(_spreadsheet(lines.text(path, path.read_bytes())))
-    if suffix in (".json", ".jsonl"):
+    if suffix in (".json", ".jsonl", ".ndjson"):
         return lines.entries(path)
     if suffix == ".parquet":
         table = parquet.ParquetFile(path).read()

@@ -16,6 +16,8 @@ _LAYOUTS = (
     "**/{split}-*.parquet",  # a clone, or the hub's cache
     "**/*-{split}*.arrow",  # the cache of `load_dataset`
     "**/{folder}/" + files.SAVED,
+    "**/{split}/*.parquet",  # the hub's converted branch
+    "**/{split}.*",
 )
 _MEDIA = re.compile(r"(^|_)(image|img|picture|photo|video)s?(_?(\d+|url|path|file))?$")
 # A spreadsheet's decimal comma, negative number or error value would pass for a phrase.
