@@ -117,7 +117,7 @@ def _new_template(owner, settings):
             stdin=its,
             stdout=subprocess.DEVNULL,
         )
-    assert ours.recv(16) == b"ready", "the libraries failed to import: see standard error"
+    assert ours.recv(16) == b"ready", "the template died: see standard error"
     return ours
 
 
@@ -125,7 +125,9 @@ def main():
     gc.disable()
     reserved = [os.dup(1) for _ in range(_LOW_FILES)]  # a library may keep a file open
     for library in _LIBRARIES.split():
-        importlib.import_module(library)
+        # Some are missing or broken on some platforms. A job that needs one meets its error.
+        with contextlib.suppress(Exception):
+            importlib.import_module(library)
     for file in reserved:
         os.close(file)
     setproctitle.getproctitle()  # It finds the title by the environment, which a job replaces.
