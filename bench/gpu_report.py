@@ -95,7 +95,8 @@ def output_of(step: Step) -> str:
         for line in child.stderr or ():
             progress.append(line)
             note(f"    {line.rstrip()}")
-        code, _ = child.wait(), out.seek(0)
+        code = child.wait()
+        out.seek(0)
         shown, output = f"$ {shlex.join(['python', *words])}", out.read().strip()
     if code:
         endings = (tail(output, 60), tail("".join(progress), 60), f"exit code {code}")
@@ -117,8 +118,8 @@ def run(steps: Sequence[Step], facts: dict[str, str], folder: Path) -> int:
         report[step.title] = "interrupted", ""
         try:
             report[step.title] = DONE, output_of(step)
-        except BenchError as error:  # The steps take hours; one must not cost the rest.
-            report[step.title] = FAILED, str(error)
+        except Exception as error:  # The steps take hours; one must not cost the rest.
+            report[step.title] = FAILED, str(error) or repr(error)
             note(f"    Failed: {tail(str(error), 1)}")
         finally:
             record.write_text(json.dumps({"facts": facts, "steps": report}), encoding="utf-8")

@@ -22,10 +22,13 @@ _TASKS = {
 def main(argv: Sequence[str] | None = None) -> int:
     """Returns 0 on success, 1 for failed requests or a failed --check, 2 for any other error."""
     args = _parser().parse_args(argv)
+    return exit_code(lambda: _run(args), "Run the same command again to resume.")
+
+
+def _run(args: argparse.Namespace) -> int:
     from . import commands
 
-    run = commands.compare if args.command == "compare" else commands.evaluate
-    return exit_code(lambda: run(args), "Run the same command again to resume.")
+    return commands.compare(args) if args.command == "compare" else commands.evaluate(args)
 
 
 def _parser() -> argparse.ArgumentParser:

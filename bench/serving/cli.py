@@ -25,11 +25,13 @@ class _PresetNames(list[str]):
 def main(argv: Sequence[str] | None = None) -> int:
     """Returns 0 on success, 1 for a failed --check, 2 for an error, 130 when interrupted."""
     args = parse(argv)
+    return exit_code(lambda: _run(args))
+
+
+def _run(args: argparse.Namespace) -> int:
     from . import commands
 
-    return exit_code(
-        lambda: commands.show(args.show, args.check) if args.show else commands.compare(args)
-    )
+    return commands.show(args.show, args.check) if args.show else commands.compare(args)
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:

@@ -30,9 +30,10 @@ def step(tmp_path_factory, monkeypatch):
 
 def test_a_failing_step_is_recorded_and_the_rest_still_run(step, tmp_path):
     crash = step("Crashes", "print('so far', 1 + 1); sys.exit('no' + ' memory')")
-    assert gpu_report.run([crash, step("Works", "print(7 * 11)")], GPU, tmp_path) == 1
+    raises = step("Raises", "\0")  # no process can take this argument
+    assert gpu_report.run([crash, raises, step("Works", "print(7 * 11)")], GPU, tmp_path) == 2
     report = (tmp_path / "report.md").read_text()
-    assert outcomes(report) == {"Crashes": "**failed**", "Works": "done"}
+    assert outcomes(report) == {"Crashes": "**failed**", "Raises": "**failed**", "Works": "done"}
     assert "so far 2\nno memory\nexit code 1" in report
     assert "$ python -m evaluate 'print(7 * 11)'\n77\n" in report
     assert "- gpu: 2 x Some GPU\n- device: cuda\n- torch: 9.9" in report
@@ -90,6 +91,12 @@ def test_the_plan_gives_each_command_what_it_takes(plan):
     flags = ("--preset", "sharegpt", "--rounds", "3", "--limit", "5", "--tp", "2")
     *calls, serving, stock, ours, compare = plan(*flags)
     assert [words[0] for words in calls] == [*["pytest"] * 4, "bench.kernels", "bench.host_cost"]
+    assert [words[5:] for words in calls[:4]] == [
+        ["tests/kernels", "-m", "not gpu"],
+        ["tests/srt", "-m", "not gpu"],
+        ["tests/scheduler"],
+        ["tests", "-m", "gpu"],
+    ]
     serving = serving_cli.parse(serving[1:])
     assert (serving.preset, serving.rounds) == ([("sharegpt", {})], 3)
     assert (serving.server_flags, serving.side_by_side) == (["--tp", "2"], False)
@@ -97,6 +104,7 @@ def test_the_plan_gives_each_command_what_it_takes(plan):
         accuracy_cli._parser().parse_args(x[1:]) for x in (stock, ours, compare)
     )
     assert (ours.command, ours.limit) == ("gsm8k", 5)
+    assert (compare.a.name, compare.b.name) == ("gsm8k-stock.jsonl", "gsm8k-ours.jsonl")
     assert compare.a == stock.output != ours.output == compare.b
 
 

@@ -9,8 +9,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from pyarrow import parquet
-
 from ... import lines
 from ...errors import BenchError
 
@@ -43,6 +41,8 @@ def _rows(path: Path) -> list[tuple[str, Row]]:
     if suffix in (".json", ".jsonl", ".ndjson"):
         return lines.entries(path)
     if suffix == ".parquet":
+        from pyarrow import parquet  # Scoring and comparing should not pay for it.
+
         table = parquet.ParquetFile(path).read()
     elif suffix == ".arrow":
         from datasets import Dataset  # Takes seconds, which other files should not pay.

@@ -100,13 +100,9 @@ class Source:
 
     def _of_split(self, root: Path) -> list[Path]:
         for layout in _LAYOUTS:
-            found = {
-                path.parent if path.name == files.SAVED else path
-                for folder in self.folders
-                for path in root.glob(layout.format(split=self.split, folder=folder))
-            }
-            if found:
-                return sorted(found)
+            patterns = {layout.format(split=self.split, folder=name) for name in self.folders}
+            if found := [path for pattern in patterns for path in root.glob(pattern)]:
+                return sorted(path.parent if path.name == files.SAVED else path for path in found)
         return []
 
     def _pattern(self, folder: str) -> str:
