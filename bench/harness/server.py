@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import socket
 import subprocess
 import sys
 import tempfile
@@ -18,10 +17,8 @@ import requests
 from sglang_mm_resident import _plugin, _switches
 
 from ..errors import BenchError
-from . import shapes
-
-HOST = "127.0.0.1"
-_given_ports: set[int] = set()  # A server binds its port only when it has loaded.
+from . import ports, shapes
+from .ports import HOST
 
 
 class ServerError(BenchError):
@@ -58,16 +55,6 @@ class Server:
             return psutil.Process(self.process.pid).children(recursive=True)
         except psutil.NoSuchProcess:
             return []
-
-
-def free_port() -> int:
-    """SGLang derives further ports by adding to this one, so stay clear of the top of the range."""
-    while True:
-        with socket.socket() as probe:
-            probe.bind((HOST, 0))
-            if (port := probe.getsockname()[1]) < 55000 and port not in _given_ports:
-                _given_ports.add(port)
-                return port
 
 
 @contextlib.contextmanager
@@ -108,11 +95,13 @@ def launch(
         environment.setdefault(dump, "0")
     environment.update(env or {})
     module = "sglang.launch_server" if stock else "sglang_mm_resident.launch_server"
-    port = free_port()
     model = Path(model).resolve() if Path(model).exists() else model
     command = [str(python), *(launcher or ("-m", module)), "--model-path", str(model), *flags]
-    command += ["--host", HOST, "--port", str(port)]
-    with log_path.open("wb") if log_path else tempfile.NamedTemporaryFile(suffix=".log") as log:
+    with (
+        ports.reserved() as port,
+        log_path.open("wb") if log_path else tempfile.NamedTemporaryFile(suffix=".log") as log,
+    ):
+        command += ["--host", HOST, "--port", str(port)]
         # Its own session: Ctrl-C reaches only us, and we stop the server in order.
         process = subprocess.Popen(
             command, env=environment, stdout=log, stderr=log, start_new_session=True

@@ -3,16 +3,16 @@
 import itertools
 from concurrent.futures import ThreadPoolExecutor
 
-from bench.harness import checkpoint
+from bench.harness import checkpoint, ports
 from bench.harness.judge import Judge
 from bench.harness.prompts import Image, Prompt
-from bench.harness.server import HOST, free_port, serve
+from bench.harness.server import serve
 from tests.server import client
 from tests.server.launching import CPU, TORCH
 
 
 def test_decode_node_has_each_delta_without_running_a_prefill(tmp_path):
-    model, port = checkpoint.build(tmp_path), free_port()
+    model = checkpoint.build(tmp_path)
     judge, rooms = Judge(model), itertools.count(1)
 
     def node(role):
@@ -21,9 +21,15 @@ def test_decode_node_has_each_delta_without_running_a_prefill(tmp_path):
         # Sending a cached prefix early needs CUDA events.
         return serve(model, [*CPU, *flags, "--disable-radix-cache"], env=env, timeout=300)
 
-    with node("prefill") as prefill, node("decode") as decode, ThreadPoolExecutor(1) as router:
+    with (
+        ports.reserved() as port,
+        node("prefill") as prefill,
+        node("decode") as decode,
+        ThreadPoolExecutor(1) as router,
+    ):
         for prompt in (Prompt("Big", Image(448, 448), "?"), *client.MIXED):
-            room = {"bootstrap_host": HOST, "bootstrap_port": port, "bootstrap_room": next(rooms)}
+            room = {"bootstrap_host": ports.HOST, "bootstrap_port": port}
+            room["bootstrap_room"] = next(rooms)
             first_token = router.submit(client.generate, prefill, prompt, **room)
             client.check(decode, judge, prompt, **room)
             first_token.result()

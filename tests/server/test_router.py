@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 import requests
 
+from bench.harness import ports
 from bench.harness import server as harness
 from bench.harness.prompts import Image, Prompt
 from bench.harness.versions import OLDEST_ENV
@@ -38,12 +39,14 @@ def workers(servers, checkpoints):
 
 @contextlib.contextmanager
 def routing(workers, flags):
-    port, metrics_port = str(harness.free_port()), str(harness.free_port())
     words = [sys.executable, "-m", "smg", "launch", *flags, "--log-level", "warn"]
-    words += ["--host", harness.HOST, "--port", port]
-    words += ["--prometheus-host", harness.HOST, "--prometheus-port", metrics_port]
-    url, deadline = f"http://{harness.HOST}:{port}", time.monotonic() + 120
-    with subprocess.Popen([*words, "--worker-urls", *(one.url for one in workers)]) as process:
+    words += ["--host", ports.HOST, "--prometheus-host", ports.HOST]
+    words += ["--worker-urls", *(one.url for one in workers)]
+    with (
+        ports.reserved() as port,
+        subprocess.Popen([*words, f"--port={port}", f"--prometheus-port={port + 1}"]) as process,
+    ):
+        url, deadline = f"http://{ports.HOST}:{port}", time.monotonic() + 120
         try:
             while healthy(url) < len(workers):
                 assert process.poll() is None and time.monotonic() < deadline
