@@ -1,5 +1,8 @@
 """Many questions about two images, sent to a real server at once."""
 
+import contextlib
+import json
+
 from bench.harness.judge import generated
 from bench.harness.prompts import Image, Prompt
 
@@ -26,6 +29,25 @@ def ask_together(server, judge, prompts, new_tokens, **extra):
         assert found.right, (prompt.parts[-1], found)
     infos = [reply["meta_info"] for reply in response.json()]
     return sum(info["prompt_tokens"] - info["cached_tokens"] for info in infos)
+
+
+@contextlib.contextmanager
+def decoding(server, judge, prompts):
+    """All decode from before the block until after it, and are then cut short and judged."""
+    with contextlib.ExitStack() as held:
+        streams = []
+        for prompt in prompts:
+            body = prompt.generate_body(600) | {"return_logprob": False, "stream": True}
+            lines = held.enter_context(server.post("/generate", body, stream=True)).iter_lines()
+            events = (json.loads(line[6:]) for line in lines if line.startswith(b"data: {"))
+            next(events)
+            streams.append(events)
+        yield
+        server.post("/abort_request", {"abort_all": True})
+        for prompt, events in zip(prompts, streams, strict=True):
+            tokens = max((event["output_ids"] for event in events), key=len)
+            found = judge.verdict([judge.encode(prompt)], tokens, None)
+            assert len(tokens) > 1 and found.right, (prompt.parts[-1], found)
 
 
 def about_a_page(seed, count):

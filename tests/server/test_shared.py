@@ -7,7 +7,7 @@ import pytest
 from sglang_mm_resident._switches import MIXED
 from tests.server.client import another_stream, check
 from tests.server.launching import TORCH
-from tests.server.sharing import about_a_page, ask_together, questions
+from tests.server.sharing import about_a_page, ask_together, decoding, questions
 
 
 def test_questions_about_an_image_share_its_prefill_and_its_keys(servers, judges):
@@ -50,8 +50,7 @@ def test_a_question_resumes_from_the_image_of_one_that_has_finished(linear, judg
 
 
 def test_linear_layers_share_keys_in_mixed_steps(linear, judges):
-    """The last request's page is prefilled while the others decode."""
-    prompts = [*about_a_page(seed=4, count=4), *about_a_page(seed=5, count=1)]
-    before = linear.counters()["shared"]["mixed"]["steps"]
-    ask_together(linear, judges("qwen3.5"), prompts, 24, return_logprob=False)
-    assert linear.counters()["shared"]["mixed"]["steps"] > before
+    with decoding(linear, judges("qwen3.5"), about_a_page(seed=4, count=3)):
+        before = linear.counters()["shared"]["mixed"]["steps"]
+        check(linear, judges("qwen3.5"), *about_a_page(seed=5, count=1))
+        assert linear.counters()["shared"]["mixed"]["steps"] > before
