@@ -27,14 +27,16 @@ from sglang_mm_resident.kernels._chip import Chip
 
 TARGETS = {
     "sm_80": GPUTarget("cuda", 80, 32),
+    "sm_89": GPUTarget("cuda", 89, 32),
     "sm_90": GPUTarget("cuda", 90, 32),
     "sm_100": GPUTarget("cuda", 100, 32),
     "gfx942": GPUTarget("hip", "gfx942", 64),
 }
 CHIPS = {
-    "sm_80": Chip(108, 32),
+    "sm_80": Chip(108, 32, capability=80),
+    "sm_89": Chip(58, 32, capability=89),
     "sm_90": Chip(132, 32, early_launch=True),
-    "sm_100": Chip(148, 32, early_launch=True),
+    "sm_100": Chip(148, 32, early_launch=True, capability=100),
     "gfx942": Chip(304, 64, amd=True),
 }
 

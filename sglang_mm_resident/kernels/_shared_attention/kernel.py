@@ -25,7 +25,16 @@ def _fold(
 
 
 @triton.jit
-def _attend(
+def _widened(cached: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """Bytes are FP8 e4m3, on a chip without that type: an fp16's bits, with a lower bias."""
+    if cached.dtype == tl.uint8:
+        bits = cached.to(tl.uint16)
+        cached = ((bits & 0x80) << 8 | (bits & 0x7F) << 7).to(tl.float16, bitcast=True) * 256
+    return cached.to(dtype)
+
+
+@triton.jit
+def attend(
     queries: tl.tensor,
     k: tl.tensor,
     v: tl.tensor,
@@ -37,18 +46,23 @@ def _attend(
     PAGE_STRIDE: tl.constexpr,
     SLOT_STRIDE: tl.constexpr,
     KEYS: tl.constexpr,
+    seen: tl.tensor = None,
+    STAGES: tl.constexpr = None,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Over keys `start` to `end`. With `seen`, each query stops at that key."""
     lane = tl.arange(0, queries.shape[1])[None, :]
     peak = tl.full([queries.shape[0]], -1e30, tl.float32)
     total = tl.zeros([queries.shape[0]], tl.float32)
     mixed = tl.zeros([queries.shape[0], queries.shape[1]], tl.float32)
-    for first in range(start, end, KEYS):
+    for first in tl.range(start, end, KEYS, num_stages=STAGES):
         key = first + tl.arange(0, KEYS)
         live = key < end
         page = tl.load(pages + key // PAGE, live, 0).to(tl.int64)
         at = (page * PAGE_STRIDE + key % PAGE * SLOT_STRIDE)[:, None] + lane
         keys, values = tl.load(k + at, live[:, None], 0.0), tl.load(v + at, live[:, None], 0.0)
-        scores = tl.where(live[None, :], dot(queries, keys.T) * scale_log2, -float("inf"))
+        keys, values = _widened(keys, queries.dtype), _widened(values, queries.dtype)
+        visible = live[None, :] if seen is None else key[None, :] < tl.minimum(seen, end)[:, None]
+        scores = tl.where(visible, dot(queries, keys.T) * scale_log2, -float("inf"))
         peak, total, mixed = _fold(scores, values, peak, total, mixed)
     return peak, total, mixed
 
@@ -91,7 +105,7 @@ def tasks_kernel(
         query = (row * KV_HEADS + head) * GROUP + within
         queries = tl.load(q + query[:, None] * SIZE + lane, live[:, None], 0.0)
         of_head = tl.cast(head, tl.int64) * HEAD_STRIDE
-        peak, total, mixed = _attend(
+        peak, total, mixed = attend(
             queries,
             k + of_head,
             v + of_head,
@@ -148,7 +162,7 @@ def tails_kernel(
         first = (head * most_parts + tl.load(record + 1)) * GROUP
         count = tl.load(record + 2) * GROUP
         of_head = tl.cast(head, tl.int64) * HEAD_STRIDE
-        peak, total, mixed = _attend(
+        peak, total, mixed = attend(
             tl.load(q + at, within < GROUP, 0.0),
             k + of_head,
             v + of_head,

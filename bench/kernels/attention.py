@@ -1,0 +1,81 @@
+"""A layer's attention for a whole step, beside one call of FlashAttention 3."""
+
+import itertools
+from collections.abc import Callable
+
+import torch
+
+from sglang_mm_resident.kernels._chip import chip_of
+from sglang_mm_resident.kernels._shared_attention.plan import Tiling
+from sglang_mm_resident.kernels._step_attention import op, tiles
+from sglang_mm_resident.kernels._step_attention.step import Step
+
+from . import timing
+from .report import Report
+from .shared import CACHE_BYTES, MOST_LAYERS, SHAPES
+
+Rows = list[tuple[int, int]]  # each one's keys, and how many of them are new
+_STREAMS = [(930 + 8 * row, 1) for row in range(32)]
+STEPS: dict[str, Rows] = {
+    "1 row": _STREAMS[:1],
+    "32 rows": _STREAMS,
+    "128 rows": 4 * _STREAMS,
+    "32 rows and one of 128,000 keys": [*_STREAMS, (128_000, 1)],
+    **{f"32 rows and {n} tokens": [(464 + n // 2, n), *_STREAMS] for n in (128, 224, 640)},
+    "32 rows and 128 tokens after 32,000": [(32_128, 128), *_STREAMS],
+    "a prompt of 8,192": [(8192, 8192)],
+}
+
+
+class Layers:
+    def __init__(self, shape: tuple[int, int, int], rows: Rows, device: torch.device) -> None:
+        (heads, kv_heads, size), self.shape = shape, shape
+        self.lengths, self.new = torch.tensor(rows, dtype=torch.int32, device=device).T.contiguous()
+        keys, tokens = map(sum, zip(*rows, strict=True))
+        slots = torch.arange(keys, dtype=torch.int32, device=device).split(self.lengths.tolist())
+        self.slots = torch.nn.utils.rnn.pad_sequence(list(slots), batch_first=True)
+        count = min(CACHE_BYTES // (4 * keys * kv_heads * size) + 2, MOST_LAYERS)
+        self.q = torch.randn(tokens, heads, size, dtype=torch.bfloat16, device=device)
+        self.cache = self.q.new_empty(count, 2, keys, 1, kv_heads, size).normal_()
+
+    def ours(self, tiling: Tiling) -> Callable[[], torch.Tensor]:
+        (rows, keys), plan = self.slots.shape, self.slots.new_zeros(tiling.table_size)
+        step = Step.blank(tiling, plan, 1, rows, len(self.q), keys)
+        step.load(self.slots, torch.arange(rows, device=plan.device), self.lengths, self.new)
+        tiles.cut(step)
+
+        def call() -> torch.Tensor:
+            out = torch.empty_like(self.q)
+            for k, v in self.cache:
+                op.step_attention(out, self.q, k, v, step, tiling.head_size**-0.5)
+            return out
+
+        return call
+
+    def stock(self) -> Callable[[], torch.Tensor]:
+        from sgl_fa3 import flash_attn_with_kvcache
+
+        starts = torch.nn.functional.pad(self.new.cumsum(0, dtype=torch.int32), (1, 0))
+        rows = {"page_table": self.slots, "cache_seqlens": self.lengths, "cu_seqlens_q": starts}
+        options = {"max_seqlen_q": int(self.new.max()), "causal": True, "num_splits": 0}
+
+        def call() -> torch.Tensor:
+            for k, v in self.cache:
+                out = flash_attn_with_kvcache(self.q, k, v, **rows, **options)
+            return out
+
+        return call
+
+
+def measure() -> Report:
+    if not torch.cuda.is_available():
+        return Report(notes=["A step's attention is timed only on a GPU."])
+    table, device = [], torch.device("cuda")
+    for (model, shape), (name, rows) in itertools.product(SHAPES.items(), STEPS.items()):
+        layers, tiling = Layers(shape, rows, device), op.tiling_for(*shape, chip_of(device))
+        calls = {"stock": layers.stock(), "ours": layers.ours(tiling)}
+        times = {f"{k} us": t.median / len(layers.cache) for k, t in timing.on_gpu(calls).items()}
+        ratio = times["stock us"] / times["ours us"]
+        error = (calls["ours"]() - calls["stock"]()).abs().max().item()
+        table.append({"model": model, "step": name, **times, "ratio": ratio, "differ by": error})
+    return Report({"A step's attention, one layer, without its planning": table})

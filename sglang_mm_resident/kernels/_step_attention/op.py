@@ -1,0 +1,72 @@
+"""A step's attention: the contract, the launch settings, and the choice of kernel or twin."""
+
+import math
+
+import torch
+import triton
+
+from sglang_mm_resident.kernels._backend import uses_triton
+from sglang_mm_resident.kernels._chip import Chip, chip_of
+from sglang_mm_resident.kernels._shared_attention.plan import Tiling
+from sglang_mm_resident.kernels._step_attention.kernel import join_kernel, tiles_kernel
+from sglang_mm_resident.kernels._step_attention.step import Step, most_parts, most_tiles
+from sglang_mm_resident.kernels._step_attention.twin import step_attention_twin
+
+CACHE_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2)  # or that of the queries
+_PARTS = 16  # that a program joins at a time
+
+
+def tiling_for(heads: int, kv_heads: int, head_size: int, chip: Chip) -> Tiling:
+    """A block of keys is as large as leaves room for two programs on a multiprocessor."""
+    keys = 64 if head_size <= 128 and chip.has_large_shared_memory else 32
+    return Tiling(heads, kv_heads, head_size, 2 * chip.multiprocessors, keys=keys, tail_keys=keys)
+
+
+def step_attention(
+    out: torch.Tensor,
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    step: Step,
+    scale: float,
+    value_scale: float = 1.0,
+) -> None:
+    """Writes each token's attention over its row's keys, up to its own. `step` has been `cut`.
+
+    `out` and `q` are (tokens, heads, head_size), and any tokens beyond the rows' are left alone.
+    `k` and `v` are (pages, page_size, kv_heads, head_size).
+    """
+    tiling, rows, tokens = step.tiling, len(step.lengths), len(q)
+    heads, kv_heads, size = tiling.heads, tiling.kv_heads, tiling.head_size
+    if not q.shape == out.shape == (tokens, heads, size) or tokens > len(step.first_parts):
+        raise ValueError(f"q and out must be at most {len(step.first_parts)} x {heads} x {size}")
+    if not out.is_contiguous() or q.stride()[1:] != (size, 1):
+        raise ValueError("out must be contiguous, and so must each token of q")
+    if not k.shape[1:] == v.shape[1:] == (step.page_size, kv_heads, size):
+        raise ValueError(f"a page of k and v must be {step.page_size} x {kv_heads} x {size}")
+    if k.stride() != v.stride() or k.stride(3) != 1:
+        raise ValueError("k and v must have one layout, with adjacent lanes")
+    if k.dtype != v.dtype or k.dtype not in (q.dtype, *CACHE_DTYPES):
+        raise ValueError(f"k and v must both be {q.dtype} or FP8, not {k.dtype} and {v.dtype}")
+    if not uses_triton(q):
+        step_attention_twin(out, q, k, v, step, scale, value_scale)
+        return
+    if k.dtype == torch.float8_e4m3fn and not chip_of(q.device).has_e4m3:
+        k, v = k.view(torch.uint8), v.view(torch.uint8)
+    parts = q.new_empty(most_parts(tiling, rows, tokens), heads, size)
+    log_weights = q.new_empty(parts.shape[:-1], dtype=torch.float32)
+    group, scratch = heads // kv_heads, (step.first_parts, parts, log_weights)
+    # Only the device knows how many tiles there are, and idle programs are not free.
+    programs = min(most_tiles(tiling, rows, tokens) * kv_heads, 2 * tiling.programs)
+    tiles_kernel[(programs,)](
+        *(out, q, k, v, step.pages, step.counts, step.tiles, step.ranked, *scratch),
+        *(step.pages.stride(0), q.stride(0), scale * math.log2(math.e), value_scale),
+        *(kv_heads, group, size, step.page_size),
+        *(k.stride(0), k.stride(1) if step.page_size > 1 else 0, k.stride(2)),
+        *(max(16, triton.next_power_of_2(group)), tiling.tail_keys, tiling.tail_stages),
+        *(tiling.queries, tiling.keys, tiling.stages),
+        num_warps=tiling.warps,
+    )
+    join_kernel[(min(tokens * heads, 4 * tiling.programs),)](
+        out, step.counts, step.joins, *scratch, heads, size, _PARTS, num_warps=2
+    )
