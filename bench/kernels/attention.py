@@ -1,4 +1,4 @@
-"""A layer's attention for a whole step, beside one call of FlashAttention 3."""
+"""Our attention for a model's step and for a tower's frame, beside SGLang's."""
 
 import itertools
 from collections.abc import Callable
@@ -6,12 +6,13 @@ from collections.abc import Callable
 import torch
 
 from sglang_mm_resident.kernels._chip import chip_of
+from sglang_mm_resident.kernels._frame_attention import frame_attention
 from sglang_mm_resident.kernels._shared_attention.plan import Tiling
 from sglang_mm_resident.kernels._step_attention import op, tiles
 from sglang_mm_resident.kernels._step_attention.step import Step
 
 from . import timing
-from .report import Report
+from .report import Report, Row
 from .shared import CACHE_BYTES, MOST_LAYERS, SHAPES
 
 Rows = list[tuple[int, int]]  # each one's keys, and how many of them are new
@@ -67,6 +68,29 @@ class Layers:
         return call
 
 
+def _frame(patches: int, size: int) -> Row:
+    from sglang.kernels.ops.attention.prefill_attention import context_attention_fwd
+
+    qkv = torch.randn(patches, 3, 16, size, dtype=torch.bfloat16, device="cuda")
+    bounds, (q, k, v) = (
+        qkv.new_tensor([0, patches], dtype=torch.int32),
+        qkv.movedim(1, 0).contiguous(),
+    )
+    out, frames = torch.empty_like(q), (bounds, bounds.diff(), patches)
+    calls = {
+        "stock": lambda: context_attention_fwd(q, k, v, out, *frames, is_causal=False),
+        "ours": lambda: frame_attention(qkv, bounds),
+    }
+    times = _columns(timing.on_gpu(calls), layers=1)
+    error = (frame_attention(qkv, bounds) - out).abs().max().item()
+    return {"patches": patches, "head size": size, **times, "differ by": error}
+
+
+def _columns(times: dict[str, timing.Timing], layers: int) -> Row:
+    medians = {f"{name} us": each.median / layers for name, each in times.items()}
+    return medians | {"ratio": times["stock"].median / times["ours"].median}
+
+
 def measure() -> Report:
     if not torch.cuda.is_available():
         return Report(notes=["A step's attention is timed only on a GPU."])
@@ -74,8 +98,13 @@ def measure() -> Report:
     for (model, shape), (name, rows) in itertools.product(SHAPES.items(), STEPS.items()):
         layers, tiling = Layers(shape, rows, device), op.tiling_for(*shape, chip_of(device))
         calls = {"stock": layers.stock(), "ours": layers.ours(tiling)}
-        times = {f"{k} us": t.median / len(layers.cache) for k, t in timing.on_gpu(calls).items()}
-        ratio = times["stock us"] / times["ours us"]
+        times = _columns(timing.on_gpu(calls), len(layers.cache))
         error = (calls["ours"]() - calls["stock"]()).abs().max().item()
-        table.append({"model": model, "step": name, **times, "ratio": ratio, "differ by": error})
-    return Report({"A step's attention, one layer, without its planning": table})
+        table.append({"model": model, "step": name, **times, "differ by": error})
+    frames = itertools.starmap(_frame, itertools.product((3520, 15_184), (64, 72, 80)))
+    return Report(
+        {
+            "A step's attention beside FlashAttention 3: one layer, without planning": table,
+            "A frame's attention beside SGLang's triton_attn: one block": list(frames),
+        }
+    )

@@ -87,11 +87,15 @@ def vision_rotary(
     vision_rotary_kernel[grid](qkv, cos_sin, q_gain, k_gain, rows, eps, heads, half, lanes, vectors)
 
 
-def require_packed(qkv: torch.Tensor, cos_sin: torch.Tensor) -> None:
+def require_qkv(qkv: torch.Tensor) -> None:
     shape = qkv.shape
     if len(shape) != 4 or shape[1] != 3 or shape[3] % 2 or not qkv.is_contiguous():
         raise ValueError(f"qkv must be a contiguous (rows, 3, heads, even size), not {shape}")
-    require_shape("cos_sin", cos_sin, (shape[0], 2, shape[3] // 2), torch.float32)
+
+
+def require_packed(qkv: torch.Tensor, cos_sin: torch.Tensor) -> None:
+    require_qkv(qkv)
+    require_shape("cos_sin", cos_sin, (len(qkv), 2, qkv.shape[3] // 2), torch.float32)
 
 
 def vision_rotary_twin(

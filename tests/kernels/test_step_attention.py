@@ -138,7 +138,8 @@ def test_each_token_gets_its_own_attention(rows, shape, programs, page_size, dty
 
 def test_more_parts_than_are_joined_at_a_time():
     tiling = dataclasses.replace(tiling_of((2, 1, 32), 40), keys=16)
-    case = Case(Rows((), (700,)), tiling)
+    case = Case(Rows((), (672,)), tiling)
+    case.cache[0, case.slots[0][600]] = case.q[0, 0]  # the highest score comes late
     case.assert_right()
     assert case.step.joins[0].tolist() == [0, 21]
 

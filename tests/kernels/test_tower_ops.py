@@ -1,10 +1,13 @@
 """The vision tower's kernels and their twins, against float64 formulas."""
 
+import itertools
+
 import pytest
 import torch
 
 from sglang_mm_resident.kernels._add_blend import add_blend, add_blend_twin
 from sglang_mm_resident.kernels._add_norm import add_norm, add_norm_twin
+from sglang_mm_resident.kernels._frame_attention import frame_attention, frame_attention_twin
 from sglang_mm_resident.kernels._linear_activation import linear_activation, linear_activation_twin
 from sglang_mm_resident.kernels._vision_rotary import vision_rotary, vision_rotary_twin
 from sglang_mm_resident.kernels._window_attention import window_attention, window_attention_twin
@@ -127,6 +130,44 @@ def test_linear_activation_follows_the_formula(shape, gated, biased, op, dtype, 
     right = gate * gate.sigmoid() * value if gated else y * (1.702 * y).sigmoid()
     x, weight, bias = [*(fenced(each, device) for each in given), None][:3]
     assert_rounded_once(op(x, weight, bias, gated), right, atol=1e-5)
+
+
+@pytest.mark.parametrize("op", [frame_attention, frame_attention_twin])
+@pytest.mark.parametrize(
+    ("lengths", "size", "dtype"),
+    [
+        ((127, 130, 0, 1, 256, 0), 72, torch.float32),
+        ((1,) * 129 + (140,), 12, torch.float32),
+        ((200, 30), 64, torch.float16),
+        ((3, 129), 80, torch.bfloat16),
+    ],
+    ids=["edges of tiles", "many frames", "no rest", "bf16"],
+)
+def test_frame_attention_follows_the_formula(lengths, size, dtype, op, device):
+    qkv, _ = packed(sum(lengths), 1 + (len(lengths) < 9), size, dtype)
+    right = []
+    for q, k, v in (frame.unbind(1) for frame in qkv.double().split(lengths)):
+        weights = (torch.einsum("qhd,khd->hqk", q, k) / size**0.5).softmax(-1)
+        right.append(torch.einsum("hqk,khd->qhd", weights, v))
+    bounds = torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32)
+    got = op(fenced(qkv, device), fenced(bounds, device)).cpu().double()
+    tolerance = max(2 * torch.finfo(dtype).eps, 1e-5)
+    torch.testing.assert_close(got, torch.cat(right), atol=tolerance, rtol=0)
+
+
+def _frame_attention_on_each_card():
+    def launch(rows, frames, size=72):
+        given = packed(rows, 16, size, torch.bfloat16)[0], torch.zeros(frames + 1).int()
+        return aot.capture(lambda: frame_attention(*given))[0]
+
+    variants = {launch(*sizes).variant("sm_80") for sizes in ((4, 1), (512, 16), (900, 31))}
+    cards = {"sm_80": 72, "sm_89": 80, "sm_100": 64}
+    return variants, [launch(4, 1, n).compile(card).metadata.shared for card, n in cards.items()]
+
+
+def test_one_frame_attention_compiles_for_each_card_and_serves_every_size():
+    variants, shared = aot.without_interpreter(_frame_attention_on_each_card)
+    assert len(variants) == 1 and max(shared) <= 99 * 1024
 
 
 def test_a_nan_stays_in_its_window(device):
