@@ -56,6 +56,7 @@ FEATURES = (
     Feature("shared", _switches.SHARED, True, (NEEDS_SGLANG_1,)),
     Feature("shared.decode", _switches.SHARED, passing_causes=("rows",)),
     Feature("runs", _switches.RUNS, passing_causes=("memory", "rows", *STOCK_FIELDS)),
+    Feature("attention", _switches.ATTENTION),
     Feature("moe", _switches.MOE),
     Feature("replicas"),
 )

@@ -36,6 +36,7 @@ class Sharing(NamedTuple):
 
     spared: int  # keys that each layer does not read
     mixed: bool
+    rows: int = 0
 
 
 @dataclass
@@ -44,9 +45,10 @@ class Runner:
 
     pace: Pace | None = None  # mixed steps
     groups: Groups | None = None  # shared prefixes
-    split: Split | None = None  # both of those in one step
+    split: Split | None = None  # both of those in one step, beside a backend of SGLang's
     clock: Clock | None = None  # runs
     sharing: Sharing | None = None
+    attends: bool = False  # our own backend serves, and can share in any step
 
     @contextlib.contextmanager
     def launching(self, sharing: Sharing | None) -> Iterator[None]:

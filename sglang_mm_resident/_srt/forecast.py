@@ -37,6 +37,7 @@ def forecast(server_args: Any) -> Forecast:
         "mixed": _verdict(step_rules.why_not_mixed_resolved(server_args)),
         **_shared(config),
         "runs": _verdict(step_rules.why_no_runs(server_args), model="has plain attention"),
+        "attention": _verdict(step_rules.why_not_attention_resolved(server_args)),
         "moe": _moe(model),
         "replicas": _verdict(replicas.why_not(server_args)),
     }

@@ -8,7 +8,8 @@ import operator
 from typing import Any
 from weakref import WeakKeyDictionary
 
-_names = str.split
+# By this name, SGLang refuses whatever needs a particular attention backend of its own.
+OUR_BACKEND = "mm_resident"
 
 # A request that sets one of these is not cut small, mixed or put in a run. Each is given with its
 # place in SGLang's `Req`.

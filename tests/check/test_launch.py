@@ -28,6 +28,7 @@ def test_each_flag_and_switch_that_turns_a_feature_off_is_named(launch):
     )
     assert list(rows) == [feature.name for feature in FEATURES]
     assert {name: why for name, (state, why) in rows.items() if state == "off"} == {
+        "attention": "SGLANG_MM_RESIDENT_ATTENTION is off",
         "tower": "SGLANG_VIT_ENABLE_CUDA_GRAPH asks for SGLang's own graphs",
         "tower.graphs": "tower is off",
         "rotary.fused_kv": "SGLANG_MM_RESIDENT_FUSE_KV is off",

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from sglang_mm_resident._switches import MIXED, MOE, RUN_STEPS, TOWER
+from sglang_mm_resident._switches import ATTENTION, MIXED, MOE, RUN_STEPS, TOWER
 
 SLOTS = 6
 # With one decode graph, every smaller batch is padded. The servers share a GPU.
@@ -21,6 +21,7 @@ RETRACT = {
 }
 MIXING = RETRACT | {MIXED.variable: "1"}
 UNMIXED = RETRACT | {MIXED.variable: "0"}
+ATTENDING = MIXING | {ATTENTION.variable: "1"}
 SMALL_STEPS = ("--cuda-graph-max-bs-prefill", "32")
 # SGLang replays no graph of over twice a step's tokens.
 BREAKABLE = (
@@ -67,6 +68,10 @@ MODES = {
     "split_backends": Mode("qwen3-vl", env=UNMIXED),  # fa3 prefills, and FlashInfer decodes
     "paged": Mode("qwen2.5-vl", ("--page-size", "16", *SMALL_STEPS), MIXING, "float16"),
     "fp8_kv": Mode("qwen3-vl", (*FP8_KV, *SMALL_STEPS), MIXING),
+    "attention": Mode("qwen3-vl", ("--mm-attention-backend=triton_attn", *SMALL_STEPS), ATTENDING),
+    "attention_fp8_kv": Mode(
+        "qwen2.5-vl", (*FP8_KV[:2], "--page-size=16", *SMALL_STEPS), ATTENDING
+    ),
     "fp8_dense": Mode("qwen2.5-vl-fp8", env=UNMIXED | {TOWER.variable: "0"}),
     "compile": Mode("qwen2.5-vl", *COMPILE, "float16"),
     "draft_tree": Mode("qwen2.5-vl", TREE, {MIXED.variable: "1"}, "float16"),
@@ -78,6 +83,7 @@ MODES = {
         MIXING | {MOE.variable: "1"},
     ),
     "qwen35_mixed": Mode("qwen3.5", LINEAR, MIXING, head_size=256),
+    "qwen35_attention": Mode("qwen3.5", LINEAR, ATTENDING, head_size=256),
     "qwen35_fp8": Mode("qwen3.5-moe-fp8", LINEAR, MIXING, head_size=256),
     "qwen35_mtp": Mode("qwen3.5", (*LINEAR, *MTP)),
     "glm4v_dense": Mode("glm4v", SMALL_STEPS, MIXING),

@@ -78,10 +78,15 @@ def every_token_agrees_with_transformers(run):
         assert run.server.counters()["backend"] == "triton"
 
 
-@on(*(name for name in OURS if name != "fp8_kv" and not name.startswith("qwen35")))
+@on(*(name for name in OURS if "fp8_kv" not in name and not name.startswith("qwen35")))
 def the_rotation_writes_the_kv_cache_unless_compiled(run):
     rotary = run.server.counters()["rotary"]
     assert rotary["fused_kv"] == ("--enable-torch-compile" not in run.mode.flags), rotary
+
+
+@on(*(name for name in OURS if "attention" in name))
+def our_attention_serves(run):
+    assert run.server.counters()["attention"]["enabled"]
 
 
 @on("flashinfer")
@@ -99,8 +104,8 @@ def mixed_steps_replay_and_agree_with_transformers(run):
     with run.growth("mixed") as mixed:
         replies = run.together(run.prompts(seed=3), 64)
     retracts = "SGLANG_TEST_RETRACT" in run.mode.env
-    # Linear layers and an FP8 cache have prefill graphs only where SGLang chooses them.
-    graphless = run.mode.family.startswith("qwen3.5") or FP8_KV[0] in run.mode.flags
+    # Linear layers and Triton's attention have prefill graphs only where SGLang chooses them.
+    graphless = run.mode.family.startswith("qwen3.5") or "triton" in run.mode.flags
     steps = mixed["replayed_steps"] + (mixed["eager_steps"] if graphless else 0)
     assert steps >= (len(replies) if retracts else 1), mixed
     assert any(reply["meta_info"]["num_retractions"] for reply in replies) == retracts

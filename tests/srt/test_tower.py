@@ -41,6 +41,7 @@ BATCHES = [
     [[1, 36, 30]],  # too many rows
     [[2, 14, 16], [2, 20, 20], [1, 4, 2]],  # each frame would fit, but not all
 ]
+WHY_NO_GRAPHS = rules.why_no_graphs
 families = pytest.mark.parametrize(
     "family", [name for name in tower_models.FAMILIES if compat.IS_1 or "qwen" in name]
 )
@@ -271,6 +272,37 @@ def test_what_we_cannot_run_is_left_to_stock_with_a_reason(change, reason):
     assert error(source, tower, [[1, 4, 6]]) < 2 * ERROR
     assert reason in report()["reason"]
     assert (report()["calls"], report()["stock_reasons"]) == (0, {"unprepared": 1})
+
+
+@pytest.fixture
+def without_flash(monkeypatch):
+    """A tower as on a card without FlashAttention, with our attention asked for."""
+    monkeypatch.setenv(_switches.ATTENTION.variable, "1")
+    source, tower = build("qwen3-vl")
+    for block in tower.blocks:
+        block.attn.qkv_backend_name, block.attn.qkv_backend = "triton_attn", None
+    return source, tower
+
+
+def test_our_attention_gives_graphs_to_a_tower_without_flash(without_flash, monkeypatch):
+    source, tower = without_flash
+    monkeypatch.setattr(rules, "why_no_graphs", WHY_NO_GRAPHS)
+    monkeypatch.setattr(rules, "why_no_graphs_on_this_server", lambda _: None)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (2**40, 2**40))
+    serve(tower)
+    monkeypatch.setattr(kernels._frame_attention, "uses_triton", lambda _: True)
+    assert error(source, tower, [[1, 10, 16], [2, 2, 4]]) < ERROR
+    assert report()["graph_replays"] == 1
+    monkeypatch.delenv(_switches.ATTENTION.variable)
+    assert "fa3" in WHY_NO_GRAPHS(STATE[Towers][tower].forward.parts)
+
+
+def test_a_wrong_frame_attention_stops_the_launch(without_flash, monkeypatch):
+    op = kernels._frame_attention.frame_attention
+    as_one_frame = lambda qkv, bounds: op(qkv, bounds[[0, -1]])  # noqa: E731
+    monkeypatch.setattr(kernels._frame_attention, "frame_attention", as_one_frame)
+    with pytest.raises(LaunchError, match=r"disagrees.*SGLANG_MM_RESIDENT_ATTENTION=0"):
+        serve(without_flash[1])
 
 
 @pytest.mark.parametrize(

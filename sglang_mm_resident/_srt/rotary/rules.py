@@ -13,7 +13,7 @@ from sglang.srt.runtime_context import get_exec, get_observability, get_parallel
 from sglang_mm_resident import _switches
 from sglang_mm_resident._errors import SUPPORTED_SGLANG
 from sglang_mm_resident._features import NO_MROPE, OWN_KERNEL, OWN_ROTATION
-from sglang_mm_resident._srt import flags
+from sglang_mm_resident._srt import flags, known
 
 # By name, so that no model is imported. Their subclasses do more in `forward`.
 _LAYERS = (
@@ -26,7 +26,7 @@ _LAYERS = (
 )
 # These do nothing under `save_kv_cache` but copy k and v to rows `out_cache_loc` of the pool,
 # at any page size. Where one writes after attending, it has read only the prefix from the pool.
-_BACKENDS = ("fa3", "flashinfer", "triton", "torch_native")
+_BACKENDS = ("fa3", "flashinfer", "triton", "torch_native", known.OUR_BACKEND)
 
 
 def first(rule: Callable[..., str | None], layers: list[Any], *more: Any) -> str | None:

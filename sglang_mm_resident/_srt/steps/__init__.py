@@ -13,7 +13,7 @@ from sglang_mm_resident._srt import status
 from sglang_mm_resident._srt.seams import Seam
 from sglang_mm_resident._srt.state import STATE
 from sglang_mm_resident._srt.steps import rules, settings
-from sglang_mm_resident._switches import MIXED, RUN_STEPS, RUNS, SHARED
+from sglang_mm_resident._switches import ATTENTION, MIXED, RUN_STEPS, RUNS, SHARED
 
 
 def seams() -> list[Seam]:
@@ -54,6 +54,7 @@ def prepare(model_runner: Any) -> None:
     shares = status.decide("shared", rules.why_not_shared(config), log=SHARED.asked_for)
     why_no_runs = rules.why_no_runs(args) or rules.why_no_runs_loaded(model_runner)
     runs = status.decide("runs", why_no_runs, log=RUNS.asked_for)
+    attends = status.decide("attention", rules.why_not_attention_resolved(args), log=ATTENTION.on)
     if not IS_1:
         return
     from sglang_mm_resident._engine.clock import Clock
@@ -62,7 +63,7 @@ def prepare(model_runner: Any) -> None:
     from sglang_mm_resident._srt.steps import attention, counters, sampling
     from sglang_mm_resident._srt.steps.leaders import Leaders
 
-    runner = STATE.put(Runner())
+    runner = STATE.put(Runner(attends=attends))
     counters.start(counters.RUNS)
     if mixes:
         runner.pace = Pace(*settings.step_limits(args))

@@ -8,17 +8,19 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from sglang.srt.layers.radix_attention import AttentionType, RadixAttention
 from sglang.srt.model_executor.cuda_graph_config import Backend
 from sglang.srt.model_executor.runner_utils.capture_mode import get_capture_attention_variant
 
 from sglang_mm_resident._engine.runner import Runner
 from sglang_mm_resident._engine.sharing import Groups, Rule, Split
 from sglang_mm_resident._srt import flags, status
+from sglang_mm_resident._srt.known import OUR_BACKEND
 from sglang_mm_resident._srt.seams import Seam, install, require
 from sglang_mm_resident._srt.state import STATE
-from sglang_mm_resident._srt.steps import check, counters, graphs, mixed_graphs
+from sglang_mm_resident._srt.steps import check, counters, graphs, layers, mixed_graphs
+from sglang_mm_resident._srt.steps.backend import backend_of
 from sglang_mm_resident.kernels._shared_attention import op
+from sglang_mm_resident.kernels._shared_attention.plan import Tiling
 
 _CONFLICTING_FLAGS = (
     *("speculative_algorithm", "enable_torch_compile", "disable_cuda_graph_padding"),
@@ -31,18 +33,21 @@ _LEAST_SHARE = 1 / 3
 
 
 def prepare(ours: Runner, runner: Any, config: Any) -> None:
-    layers = [each for each in runner.model.modules() if isinstance(each, RadixAttention)]
+    found = layers.of(runner.model)
     backend = runner.decode_attention_backend_str
-    reason = why_not(config, backend, runner.device) or _why_not_loaded(runner, layers)
+    reason = why_not(config, backend, runner.device) or _why_not_loaded(runner, found)
     if not status.decide("shared.decode", reason):
         return
-    layer, device = layers[0], runner.req_to_token_pool.req_to_token.device
-    tiling = op.tiling_for(layer.tp_q_head_num, layer.tp_k_head_num, layer.head_dim, device)
+    counters.start(counters.READ_ONCE)
+    if ours.attends:  # and reads the plan itself, in any graph
+        ours.groups = _groups(runner, backend_of(runner).tiling, runner.device == "cuda")
+        counters.start([counters.SHARED_MIXED])
+        return
+    device = runner.req_to_token_pool.req_to_token.device
+    tiling = op.tiling_for(*layers.shape(found[0]), device)
     flash = backend == "fa3"
     check.check(tiling, runner.page_size if flash else 1, runner.dtype, device)
-    key_bytes = tiling.key_bytes(runner.dtype.itemsize)
-    rule = Rule(_LEAST_BYTES // key_bytes if flash else 0, _LEAST_SHARE)
-    ours.groups = Groups(tiling, rule, device)
+    ours.groups = _groups(runner, tiling, flash)
     late = _backend_seams(flash)
     if config.enable_mixed_chunk and runner.prefill_attention_backend_str != backend:
         status.log_once(f"mixed steps read a prefix for each row: {backend} does not run them")
@@ -55,10 +60,17 @@ def prepare(ours: Runner, runner: Any, config: Any) -> None:
     require(late)
     if flash:
         runner.decode_graph_runner_cls = graphs.sharing(runner._decode_cuda_graph_runner_cls())
-    counters.start(counters.READ_ONCE)
+
+
+def _groups(runner: Any, tiling: Tiling, on_gpu: bool) -> Groups:
+    least_keys = _LEAST_BYTES // tiling.key_bytes(runner.kv_cache_dtype.itemsize) if on_gpu else 0
+    device = runner.req_to_token_pool.req_to_token.device
+    return Groups(tiling, Rule(least_keys, _LEAST_SHARE), device)
 
 
 def why_not(config: Any, backend: str, device: str) -> str | None:
+    if backend == OUR_BACKEND:
+        return None
     if (backend, device) not in (("fa3", "cuda"), ("torch_native", "cpu")):
         return f"the decode attention backend is {backend}, and not fa3"
     if config.cuda_graph_config.decode.backend not in (Backend.FULL, Backend.DISABLED):
@@ -69,20 +81,12 @@ def why_not(config: Any, backend: str, device: str) -> str | None:
     return flags.first_set(config, _CONFLICTING_FLAGS)
 
 
-def _why_not_loaded(runner: Any, layers: list[Any]) -> str | None:
+def _why_not_loaded(runner: Any, found: list[Any]) -> str | None:
+    if runner.decode_attention_backend_str == OUR_BACKEND:
+        return None
     if runner.kv_cache_dtype != runner.dtype or runner.use_mla_backend:
         return f"the KV cache is not plain {runner.dtype}"
-    shapes = {(n.tp_q_head_num, n.tp_k_head_num, n.head_dim, n.v_head_dim) for n in layers}
-    if len(shapes) != 1:
-        return "the model's attention layers are not of one shape"
-    heads, kv_heads, size, value_size = shapes.pop()
-    if size != value_size or size not in op.HEAD_SIZES or heads > op.LARGEST_GROUP * kv_heads:
-        return f"the kernel has no case for {heads} heads of {size} over {kv_heads}"
-    for layer in layers:
-        special = layer.sliding_window_size > 0 or layer.logit_cap or layer.use_irope
-        if special or layer.is_cross_attention or layer.attn_type != AttentionType.DECODER:
-            return "a layer has a window, a cap on its scores, or cross attention"
-    return None
+    return layers.why_not_plain(found)
 
 
 def _backend_seams(flash: bool) -> list[Seam]:

@@ -12,6 +12,7 @@ from sglang.srt.model_executor.runner_backend.full_cuda_graph_backend import Ful
 from sglang_mm_resident._engine.plan import Plan
 from sglang_mm_resident._srt import status
 from sglang_mm_resident._srt.steps import linear
+from sglang_mm_resident._srt.steps.backend import StepBackend, backend_of
 from sglang_mm_resident._srt.steps.grammars import Ahead
 from sglang_mm_resident._state.deltas import pool_of
 from sglang_mm_resident.kernels._advance import NEVER, StepInputs
@@ -82,7 +83,7 @@ class Forwarded:
 
 
 class Replayed(Forwarded):
-    """FlashAttention's graph is loaded once, with the page table of the run's last step.
+    """FlashAttention's graph, or ours, is loaded once, with the page table of the run's last step.
 
     After that, a step changes only what `advance` writes, and reads nothing of the scheduler's.
     """
@@ -101,10 +102,13 @@ class Replayed(Forwarded):
         self._batch.positions = buffers.positions[:count]  # seeds draw by position
         if pool_of(rows.req_to_token_pool):
             status.counts["steps_by_mode.decode"] += self._plan.steps - 1
-        metadata = _decode_backend(model_runner).decode_cuda_graph_metadata[graphs.bs]
+        if isinstance(attention := backend_of(model_runner), StepBackend):
+            key_counts = attention.decode_lengths
+        else:
+            key_counts = attention.decode_cuda_graph_metadata[graphs.bs].cache_seqlens_int32
         return StepInputs(
             *(buffers.input_ids, buffers.positions, buffers.mrope_positions, buffers.seq_lens),
-            *(metadata.cache_seqlens_int32, buffers.out_cache_loc),
+            *(key_counts, buffers.out_cache_loc),
             buffers.mamba_track_mask if tracks else saves,
         )
 
@@ -115,17 +119,20 @@ class Replayed(Forwarded):
 
 def choose(model_runner: Any, rows: Any, plan: Plan, cache_slots: torch.Tensor) -> Forwarded:
     graphs, pool = model_runner.decode_cuda_graph_runner, pool_of(rows.req_to_token_pool)
-    backend = _decode_backend(model_runner)
     replays = (
-        model_runner.decode_attention_backend_str == "fa3"
-        and isinstance(graphs, DecodeCudaGraphRunner)
+        isinstance(graphs, DecodeCudaGraphRunner)
         and type(graphs.backend) is FullCudaGraphBackend
-        and not (graphs.disable_padding or backend.local_attn_builder or backend.needs_cpu_seq_lens)
-        and not (backend.is_prefill_aware_swa or (pool and pool.tabled_slots))
+        and not (graphs.disable_padding or (pool and pool.tabled_slots))
+        and _needs_only_lengths(model_runner)
     )
     return (Replayed if replays else Forwarded)(model_runner, rows, plan, cache_slots)
 
 
-def _decode_backend(model_runner: Any) -> Any:
-    backend = getattr(model_runner.attn_backend, "full_attn_backend", model_runner.attn_backend)
-    return getattr(backend, "decode_backend", backend)
+def _needs_only_lengths(model_runner: Any) -> bool:
+    if isinstance(attention := backend_of(model_runner), StepBackend):
+        return True
+    return model_runner.decode_attention_backend_str == "fa3" and not (
+        attention.local_attn_builder
+        or attention.needs_cpu_seq_lens
+        or attention.is_prefill_aware_swa
+    )

@@ -29,7 +29,7 @@ def _visit(original: Callable[..., Any], scheduler: Any, batch: Any, *args: Any,
     runner, mixed = STATE[Runner], batch.forward_mode.is_mixed()
     rows = batch.reqs if batch.forward_mode.is_decode() else mixed and batch.decoding_reqs
     sharing = None
-    if rows and runner.groups and (runner.split or not mixed):
+    if rows and runner.groups and (runner.attends or runner.split or not mixed):
         with _step_stream(scheduler):
             sharing = _sharing(runner, rows, 1, mixed)
             if sharing and mixed and runner.split:
@@ -136,7 +136,7 @@ def _sharing(runner: Runner, reqs: Sequence[Any], steps: int, mixed: bool) -> Sh
         return None
     prefixes, lengths = [cached_prefix(req) for req in reqs], [req.seqlen for req in reqs]
     spared = runner.groups.prepare(prefixes, lengths, steps)
-    return Sharing(spared, mixed) if spared else None
+    return Sharing(spared, mixed, len(reqs)) if spared else None
 
 
 def _count_sharing(sharing: Sharing | None, steps: int) -> None:

@@ -7,15 +7,20 @@ import torch
 from sglang.srt.arg_groups import overrides
 from sglang.srt.environ import envs
 from sglang.srt.model_executor.cuda_graph_config import Backend
+from sglang.srt.utils import is_blackwell
 
 from sglang_mm_resident._families import FAMILIES
 from sglang_mm_resident._features import NEEDS_SGLANG_1, opt_in
 from sglang_mm_resident._srt import flags, known
-from sglang_mm_resident._switches import MIXED, RUNS, SHARED, Switch
+from sglang_mm_resident._switches import ATTENTION, MIXED, RUNS, SHARED, Switch
 
-_TESTED_BACKENDS = ("fa3", "flashinfer", "triton")
+BACKEND_FLAGS = ("attention_backend", "prefill_attention_backend", "decode_attention_backend")
+_TESTED_BACKENDS = ("fa3", "flashinfer", "triton", known.OUR_BACKEND)
 _NEUTRAL = (1, "none", "null")  # a size, a backend or a mode that is not in use
 _UNSHARED_FLAGS = ("disable_radix_cache", "enable_deterministic_inference", "dllm_algorithm")
+_OTHER_ATTENTION_FLAGS = ("speculative_algorithm", "enable_torch_compile")
+_CACHE_DTYPES = ("auto", "fp8_e4m3", "fp8_e5m2")
+_TOO_LATE = "the arguments were resolved before our plugin was loaded"
 
 
 def has_linear_layers(model: Any) -> bool:
@@ -30,12 +35,10 @@ def has_graphs(config: Any) -> bool:
 def prefill_graph_backend(config: Any, model: Any) -> str:
     if not has_graphs(config):
         return Backend.DISABLED
-    whole = (
-        overrides.attention_backends_of(config)[0] == "fa3"
-        and config.tp_size == 1
-        and config.kv_cache_dtype == "auto"
-        and not (has_linear_layers(model) or config.speculative_algorithm)
-    )
+    backend = overrides.attention_backends_of(config)[0]
+    flash = backend == "fa3" and config.tp_size == 1 and config.kv_cache_dtype == "auto"
+    captures = flash or backend == known.OUR_BACKEND
+    whole = captures and not (has_linear_layers(model) or config.speculative_algorithm)
     # SGLang's own choice is a graph that runs attention from Python, if the model allows one.
     return Backend.FULL if whole else config.cuda_graph_config.prefill.backend
 
@@ -61,9 +64,31 @@ def why_not_mixed(server_args: Any) -> str | None:
 
 def why_not_mixed_resolved(server_args: Any) -> str | None:
     """A worker follows what the launcher decided."""
-    if any(source == MIXED.variable for source, _ in server_args._resolved_overrides):
+    return None if _declared(server_args, MIXED) else why_not_mixed(server_args) or _TOO_LATE
+
+
+def why_not_attention(server_args: Any) -> str | None:
+    config, model = overrides.resolving_view(server_args), overrides.model_config_of(server_args)
+    if reason := _why_off(ATTENTION, config) or _stock_flag(server_args):
+        return reason
+    if (name := model.hf_config.model_type) not in FAMILIES:
+        return f"{name} is not one of our model families"
+    if torch.version.hip:
+        return "it has not run on ROCm"
+    if config.kv_cache_dtype not in _CACHE_DTYPES:
+        return f"the KV cache is {config.kv_cache_dtype}"
+    if envs.SGLANG_ENABLE_METADATA_GLUE_GRAPH.get():
+        return "SGLANG_ENABLE_METADATA_GLUE_GRAPH would freeze which rows share"
+    if has_linear_layers(model) and is_blackwell():
+        return "on Blackwell, SGLang pairs linear layers only with its own attention"
+    chosen = list(BACKEND_FLAGS[config.device == "cpu" :])  # our CPU platform fills in the first
+    return _first_set(server_args, chosen) or flags.first_set(config, _OTHER_ATTENTION_FLAGS)
+
+
+def why_not_attention_resolved(server_args: Any) -> str | None:
+    if _declared(server_args, ATTENTION):
         return None
-    return why_not_mixed(server_args) or "the arguments were resolved before our plugin was loaded"
+    return why_not_attention(server_args) or _TOO_LATE
 
 
 def why_not_shared(config: Any) -> str | None:
@@ -101,6 +126,10 @@ def why_no_runs_loaded(runner: Any) -> str | None:
     if hasattr(runner.model, "prepare_for_forward") or runner.ngram_embedding_manager.enabled:
         return "the model needs the host before each step"
     return None
+
+
+def _declared(server_args: Any, switch: Switch) -> bool:
+    return any(source == switch.variable for source, _ in server_args._resolved_overrides)
 
 
 def _why_off(switch: Switch, config: Any) -> str | None:

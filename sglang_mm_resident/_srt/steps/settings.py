@@ -1,4 +1,4 @@
-"""Turns mixed steps into SGLang's own settings, once SGLang has resolved the server's limits."""
+"""Turns mixed steps and our attention into SGLang's settings, once it has resolved its limits."""
 
 import logging
 import os
@@ -10,8 +10,9 @@ from sglang.srt.arg_groups.resolution_hooks import register_resolution_hook
 from sglang.srt.model_executor.cuda_graph_config import Phase, with_phase
 
 from sglang_mm_resident._engine import sizes
+from sglang_mm_resident._srt.known import OUR_BACKEND
 from sglang_mm_resident._srt.steps import rules
-from sglang_mm_resident._switches import MIXED
+from sglang_mm_resident._switches import ATTENTION, MIXED
 
 logger = logging.getLogger(__name__)
 
@@ -22,7 +23,7 @@ _USUAL_CHUNK = 8192
 
 
 def register() -> None:
-    if MIXED.on:
+    if MIXED.on or ATTENTION.on:
         register_resolution_hook("handle_model_capability_adjustments")(_resolve)
 
 
@@ -41,8 +42,15 @@ def _chunk(server_args: Any) -> int:
 
 def _resolve(server_args: Any, previous: Callable[[Any], None]) -> None:
     previous(server_args)
-    if rules.why_not_mixed(server_args):
-        return  # each worker reports it
+    # Each worker reports any reason.
+    if not rules.why_not_attention(server_args):
+        ours = dict.fromkeys(rules.BACKEND_FLAGS, OUR_BACKEND)
+        overrides.declare_resolution(server_args, ATTENTION.variable, **ours)
+    if not rules.why_not_mixed(server_args):
+        _resolve_mixed(server_args)
+
+
+def _resolve_mixed(server_args: Any) -> None:
     config, model = overrides.resolving_view(server_args), overrides.model_config_of(server_args)
     locked = server_args._cuda_graph_config_locked
     given = {key for phase, key in locked if phase == Phase.PREFILL}

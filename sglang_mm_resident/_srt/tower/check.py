@@ -3,15 +3,22 @@
 import torch
 
 from sglang_mm_resident._srt import selfcheck
-from sglang_mm_resident._switches import TOWER
+from sglang_mm_resident._srt.tower.layers import takes_our_attention
+from sglang_mm_resident._switches import ATTENTION, TOWER
 from sglang_mm_resident._vision.tower.forward import Forward
 from sglang_mm_resident._vision.tower.graphs import Graphs
 from sglang_mm_resident._vision.tower.layout import Frames, count_rows
 from sglang_mm_resident._vision.tower.tables import build
+from sglang_mm_resident.kernels import _frame_attention
 
 
 def check_kernels(forward: Forward) -> None:
     selfcheck.check_samples(forward.samples, TOWER, forward.dtype, forward.device)
+    if takes_our_attention(forward.parts.blocks[0].attention):
+        selfcheck.check_samples(
+            lambda draw: [_frame_attention.sample(draw, forward.heads, forward.size)],
+            *(ATTENTION, forward.dtype, forward.device),
+        )
     if forward.device.type == "cuda":  # SGLang's layers compile their own kernels at first use
         frames, patches = _sample(forward)
         forward(patches, build(forward.parts.tiling, frames, None, forward.device))

@@ -9,7 +9,9 @@ from sglang.srt.layers.linear import LinearBase
 from sglang.srt.layers.quantization.unquant import UnquantizedLinearMethod
 from transformers.activations import GELUTanh
 
+from sglang_mm_resident._switches import ATTENTION
 from sglang_mm_resident._vision.tower.parts import Layers
+from sglang_mm_resident.kernels import _frame_attention
 from sglang_mm_resident.kernels._window_attention import attend_within
 
 
@@ -28,7 +30,14 @@ def _activation_name(module: Any) -> str | None:
     return {SiluAndMul: "swiglu", QuickGELU: "quick_gelu", GELUTanh: "gelu_tanh"}.get(type(module))
 
 
+def takes_our_attention(attention: Any) -> bool:
+    """FlashAttention stays wherever it runs."""
+    return attention.qkv_backend_name in ("triton_attn", "sdpa") and ATTENTION.on
+
+
 def _attend(attention: Any, qkv: torch.Tensor, bounds: torch.Tensor, longest: int) -> torch.Tensor:
+    if takes_our_attention(attention):
+        return _frame_attention.frame_attention(qkv, bounds)
     if attention.qkv_backend_name == "sdpa":
         return attend_within(qkv, bounds)  # SGLang's may mask every pair of a batch's patches
     q, k, v = (x if attention.pass_strided_qkv else x.contiguous() for x in qkv.unbind(1))

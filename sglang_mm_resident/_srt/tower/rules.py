@@ -9,7 +9,7 @@ from sglang.srt.layers.linear import LinearBase
 from sglang.srt.model_executor.cuda_graph_config import cuda_graph_fully_disabled
 from sglang.srt.runtime_context import get_disagg, get_exec
 
-from sglang_mm_resident._srt.tower.layers import LAYERS
+from sglang_mm_resident._srt.tower.layers import LAYERS, takes_our_attention
 from sglang_mm_resident._switches import TOWER
 from sglang_mm_resident._vision.tower.parts import Kind, Parts
 from sglang_mm_resident.kernels._window_attention import LONGEST_WINDOW
@@ -69,7 +69,7 @@ def why_no_graphs(parts: Parts) -> str | None:
         return reason
     if torch.cuda.mem_get_info(device)[0] < _FREE_BYTES_FOR_GRAPHS:
         return f"less than {_FREE_BYTES_FOR_GRAPHS >> 30} GiB is free beside the KV cache"
-    if attention.qkv_backend_name != "fa3":
+    if attention.qkv_backend_name != "fa3" and not takes_our_attention(attention):
         return "they need the fa3 attention backend"
     modules = [module for root in parts.modules for module in root.modules()]
     layers = [module for module in modules if isinstance(module, LinearBase)]

@@ -1,4 +1,4 @@
-"""SGLang's real FlashAttention backend and full graphs, on a CPU.
+"""SGLang's real full graphs on a CPU, with its FlashAttention backend or with ours.
 
 Only the two things that need a GPU are stood in for: FlashAttention's kernel, and a CUDA graph.
 """
@@ -21,6 +21,7 @@ from torch.utils._pytree import tree_leaves
 
 from sglang_mm_resident._srt import status
 from sglang_mm_resident._srt.steps import attention
+from sglang_mm_resident._srt.steps.mixed_graphs import SharingPrefillRunner
 from sglang_mm_resident.kernels._shared_attention import op
 
 flash_keys = []  # how many keys each call of FlashAttention read
@@ -104,7 +105,7 @@ def _flash_backend(runner, patch):
     return module.FlashAttentionBackend(runner)
 
 
-def _stand_in(rig, patch, mixed):
+def _use_flash(rig, patch, mixed):
     """Prepares sharing as a GPU's worker does."""
     runner = rig.runner
     patch.setattr(runner, "attn_backend", _flash_backend(runner, patch))
@@ -119,6 +120,8 @@ def _stand_in(rig, patch, mixed):
     patch.setattr(attention, "why_not", lambda *_: None)
     attention.prepare(rig.ours, runner, overrides.resolving_view(runner.server_args))
 
+
+def _stand_in(patch):
     patch.setattr(torch.cuda, "CUDAGraph", Graph)
     patch.setattr(torch.cpu, "graph", Graph.capture, raising=False)
     patch.setattr(torch.cpu, "graph_pool_handle", lambda: (0, 1), raising=False)
@@ -134,27 +137,38 @@ def _configure(patch, phase, **settings):
 
 
 def install(rig, patch, sizes, slots):
-    """Captures prefill graphs. `patch` undoes it."""
+    """Captures FlashAttention's prefill graphs. `patch` undoes it."""
+    _configure(patch, "prefill")  # so that sharing brings its own runner
+    _use_flash(rig, patch, mixed=True)
+    return capture_prefill(rig, patch, sizes, slots, cuda_graph_setup.PrefillCudaGraphRunner)
+
+
+def capture_prefill(rig, patch, sizes, slots, kind=SharingPrefillRunner.__base__):
     _configure(patch, "prefill", bs=sizes, full_prefill_max_req=slots)
-    _stand_in(rig, patch, mixed=True)
+    _stand_in(patch)
     runner = rig.runner
     names = "attention_layers moe_layers moe_fusions dsa_indexers mha_companion_layers"
     layers = prefill_cuda_graph_runner._resolve_transformer_layer_model(runner.model)
     for name, found in zip(names.split(), runner.get_cuda_graph_layers(layers), strict=True):
         patch.setattr(runner, name, found, raising=False)
-    captured = cuda_graph_setup.PrefillCudaGraphRunner(runner)
+    captured = kind(runner)
     patch.setattr(runner, "prefill_cuda_graph_runner", captured)
     return captured
 
 
 def install_decode(rig, patch, sizes):
-    """Captures decode graphs. `patch` undoes it."""
-    _configure(patch, "decode", bs=sizes, max_bs=max(sizes))
-    _stand_in(rig, patch, mixed=False)
+    """Captures FlashAttention's decode graphs. `patch` undoes it."""
+    _use_flash(rig, patch, mixed=False)
     patch.setattr(rig.runner.attn_backend, "max_num_pages", 512)  # its kernel is interpreted
+    return capture_decode(rig, patch, sizes, rig.runner.decode_graph_runner_cls)
+
+
+def capture_decode(rig, patch, sizes, kind=decode_cuda_graph_runner.DecodeCudaGraphRunner):
+    _configure(patch, "decode", bs=sizes, max_bs=max(sizes))
+    _stand_in(patch)
     patch.setattr(torch.cpu, "is_current_stream_capturing", lambda: False, raising=False)
     logits = GraphSharedOutput(device=rig.device, max_rows=max(sizes))
     patch.setattr(rig.runner, "graph_shared_output", logits)
-    captured = rig.runner.decode_graph_runner_cls(rig.runner)
+    captured = kind(rig.runner)
     patch.setattr(rig.runner, "decode_cuda_graph_runner", captured)
     return captured

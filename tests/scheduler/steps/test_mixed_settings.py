@@ -6,7 +6,11 @@ import os
 
 import pytest
 import transformers
-from sglang.srt.arg_groups.overrides import declare_resolution, resolving_view
+from sglang.srt.arg_groups.overrides import (
+    attention_backends_of,
+    declare_resolution,
+    resolving_view,
+)
 from sglang.srt.managers.io_struct import TokenizedGenerateReqInput
 from sglang.srt.model_executor.cuda_graph_config import with_phase
 from sglang.srt.sampling.sampling_params import SamplingParams
@@ -27,6 +31,7 @@ def resolve(started):
         args = prepare_server_args(["--model-path", model, *DEVICE_FLAGS, *flags])
         with pytest.MonkeyPatch.context() as patch:
             patch.setenv(settings.MIXED.variable, "0")
+            patch.setenv(settings.ATTENTION.variable, "0")
             args.resolve_once()
         graphs = with_phase(resolving_view(args).cuda_graph_config, "decode", max_bs=256)
         if "--disable-decode-cuda-graph" not in flags:
@@ -80,6 +85,51 @@ def test_elsewhere_steps_are_mixed_only_if_sglang_has_a_graph_for_them(
     graphs = with_phase(config.cuda_graph_config, "prefill", backend="breakable")
     _, config = resolve(**machine, cuda_graph_config=graphs)
     assert config.enable_mixed_chunk and config.cuda_graph_config.prefill.backend == "breakable"
+
+
+@pytest.fixture
+def with_our_attention(resolve, monkeypatch):
+    monkeypatch.delenv(settings.MIXED.variable)
+    monkeypatch.setenv(settings.ATTENTION.variable, "1")
+    first_set = rules._first_set
+
+    def typed(args, flags):
+        """The CPU's platform has filled in the plain flag, which a GPU's user would not."""
+        return first_set(args, [flag for flag in flags if flag != "attention_backend"])
+
+    monkeypatch.setattr(rules, "_first_set", typed)
+    return resolve
+
+
+@pytest.mark.parametrize(
+    "machine",
+    [
+        {"decode_attention_backend": "flashinfer"},
+        {"attention_backend": "triton"},
+        {"tp_size": 2},
+        {"kv_cache_dtype": "fp8_e4m3"},
+    ],
+)
+def test_our_attention_has_full_graphs_whatever_sglang_chose(with_our_attention, machine):
+    args, config = with_our_attention(**machine)
+    assert attention_backends_of(config) == (known.OUR_BACKEND, known.OUR_BACKEND)
+    assert config.enable_mixed_chunk and config.cuda_graph_config.prefill.backend == "full"
+    assert rules.why_not_attention_resolved(args) is rules.why_no_runs(args) is None
+
+
+@pytest.mark.parametrize(
+    ("flags", "machine", "reason"),
+    [
+        (["--decode-attention-backend", "torch_native"], {}, "--decode-attention-backend is set"),
+        ([], {"speculative_algorithm": "NGRAM"}, "--speculative-algorithm is set"),
+        ([], {"enable_deterministic_inference": True}, "--enable-deterministic-inference is set"),
+        ([], {"kv_cache_dtype": "nvfp4"}, "the KV cache is nvfp4"),
+    ],
+)
+def test_our_attention_says_why_it_stays_out(with_our_attention, flags, machine, reason):
+    args, config = with_our_attention(*flags, **machine)
+    assert rules.why_not_attention_resolved(args) == reason
+    assert known.OUR_BACKEND not in attention_backends_of(config)
 
 
 def test_graphs_that_sglang_has_planned_memory_for_keep_their_sizes(resolve, monkeypatch):
