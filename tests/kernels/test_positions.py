@@ -124,7 +124,8 @@ def test_two_kernels_serve_every_size_and_compile_for_every_target():
     binaries = without_interpreter(_compile_everywhere)
     assert len(binaries) == 2
     for sizes in binaries:
-        assert sizes.keys() == {"sm_80", "sm_90", "sm_100", "gfx942"} and all(sizes.values())
+        assert sizes.keys() == {"sm_80", "sm_89", "sm_90", "sm_100", "gfx942"}
+        assert all(sizes.values())
 
 
 @pytest.mark.gpu
