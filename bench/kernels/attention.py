@@ -13,7 +13,7 @@ from sglang_mm_resident.kernels._step_attention.step import Step
 
 from . import timing
 from .report import Report, Row
-from .shared import CACHE_BYTES, MOST_LAYERS, SHAPES
+from .shared import SHAPES, layers_for
 
 Rows = list[tuple[int, int]]  # each one's keys, and how many of them are new
 _STREAMS = [(930 + 8 * row, 1) for row in range(32)]
@@ -30,12 +30,12 @@ STEPS: dict[str, Rows] = {
 
 class Layers:
     def __init__(self, shape: tuple[int, int, int], rows: Rows, device: torch.device) -> None:
-        (heads, kv_heads, size), self.shape = shape, shape
+        heads, kv_heads, size = shape
         self.lengths, self.new = torch.tensor(rows, dtype=torch.int32, device=device).T.contiguous()
         keys, tokens = map(sum, zip(*rows, strict=True))
         slots = torch.arange(keys, dtype=torch.int32, device=device).split(self.lengths.tolist())
         self.slots = torch.nn.utils.rnn.pad_sequence(list(slots), batch_first=True)
-        count = min(CACHE_BYTES // (4 * keys * kv_heads * size) + 2, MOST_LAYERS)
+        count = layers_for(keys, kv_heads, size)
         self.q = torch.randn(tokens, heads, size, dtype=torch.bfloat16, device=device)
         self.cache = self.q.new_empty(count, 2, keys, 1, kv_heads, size).normal_()
 
@@ -72,10 +72,8 @@ def _frame(patches: int, size: int) -> Row:
     from sglang.kernels.ops.attention.prefill_attention import context_attention_fwd
 
     qkv = torch.randn(patches, 3, 16, size, dtype=torch.bfloat16, device="cuda")
-    bounds, (q, k, v) = (
-        qkv.new_tensor([0, patches], dtype=torch.int32),
-        qkv.movedim(1, 0).contiguous(),
-    )
+    bounds = qkv.new_tensor([0, patches], dtype=torch.int32)
+    q, k, v = qkv.movedim(1, 0).contiguous()
     out, frames = torch.empty_like(q), (bounds, bounds.diff(), patches)
     calls = {
         "stock": lambda: context_attention_fwd(q, k, v, out, *frames, is_causal=False),

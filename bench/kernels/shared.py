@@ -15,8 +15,12 @@ from .report import Report
 # Query heads, KV heads and their size.
 SHAPES = {"Qwen3-VL-8B": (32, 8, 128), "Qwen2.5-VL-7B": (28, 4, 128), "Qwen3.5-9B": (16, 4, 256)}
 PREFIXES, ROWS = (1200, 3800, 11_600), (8, 32)
-# Enough layers that none finds its keys in L2.
-CACHE_BYTES, MOST_LAYERS = 128 * 2**20, 16
+_CACHE_BYTES, _MOST_LAYERS = 128 * 2**20, 16
+
+
+def layers_for(slots: int, kv_heads: int, size: int) -> int:
+    """Enough that none finds its keys in L2."""
+    return min(-(-_CACHE_BYTES // (4 * slots * kv_heads * size)) + 1, _MOST_LAYERS)
 
 
 @dataclass
@@ -41,7 +45,7 @@ class Batch:
         self.page_table = torch.cat([shared, own], 1).int().cuda()
         self.seq_lens = torch.tensor(self.lengths).int().cuda()
         slots = int(own.max()) + 1
-        self.layers = min(-(-CACHE_BYTES // (4 * slots * kv_heads * size)) + 1, MOST_LAYERS)
+        self.layers = layers_for(slots, kv_heads, size)
         noise = functools.partial(torch.randn, device="cuda", dtype=torch.bfloat16)
         self.cache = noise(self.layers, 2, slots, 1, kv_heads, size)
         self.q = noise(len(owners), heads, size)

@@ -45,8 +45,8 @@ def prefill_graph_backend(config: Any, model: Any) -> str:
 
 def why_not_mixed(server_args: Any) -> str | None:
     config, model = overrides.resolving_view(server_args), overrides.model_config_of(server_args)
-    if MIXED.on and (name := model.hf_config.model_type) not in FAMILIES:
-        return f"{name} is not one of our model families"
+    if MIXED.on and (reason := _other_family(model)):
+        return reason
     if reason := _why_off(MIXED, config) or _stock_flag(server_args):
         return reason
     if config.chunked_prefill_size <= 0:
@@ -69,10 +69,8 @@ def why_not_mixed_resolved(server_args: Any) -> str | None:
 
 def why_not_attention(server_args: Any) -> str | None:
     config, model = overrides.resolving_view(server_args), overrides.model_config_of(server_args)
-    if reason := _why_off(ATTENTION, config) or _stock_flag(server_args):
+    if reason := _why_off(ATTENTION, config) or _stock_flag(server_args) or _other_family(model):
         return reason
-    if (name := model.hf_config.model_type) not in FAMILIES:
-        return f"{name} is not one of our model families"
     if torch.version.hip:
         return "it has not run on ROCm"
     if config.kv_cache_dtype not in _CACHE_DTYPES:
@@ -126,6 +124,11 @@ def why_no_runs_loaded(runner: Any) -> str | None:
     if hasattr(runner.model, "prepare_for_forward") or runner.ngram_embedding_manager.enabled:
         return "the model needs the host before each step"
     return None
+
+
+def _other_family(model: Any) -> str | None:
+    name = model.hf_config.model_type
+    return None if name in FAMILIES else f"{name} is not one of our model families"
 
 
 def _declared(server_args: Any, switch: Switch) -> bool:
