@@ -17,7 +17,7 @@ from uuid import uuid4
 
 import requests
 
-from sglang_mm_resident._switches import MIXED, RUNS, SHARED
+from sglang_mm_resident._switches import ATTENTION, MIXED, RUNS, SHARED
 
 from .harness.prompts import Image, Prompt
 from .harness.server import Server, serve
@@ -66,7 +66,7 @@ _OPENINGS = ("Once upon a time, ", "The capital of France is ", "def main(): ", 
 _FLAGS = ("--device", "cpu", "--enable-return-hidden-states", "--enable-priority-scheduling")
 _SMALL_STEPS = ("--cuda-graph-max-bs-prefill", "100")
 _ENV = {"TRITON_INTERPRET": "0", "OMP_NUM_THREADS": "1", "TORCHDYNAMO_DISABLE": "1"}
-_OURS = _ENV | {MIXED.variable: "1", RUNS.variable: "1"}
+_OURS = _ENV | {switch.variable: "1" for switch in (ATTENTION, MIXED, RUNS)}
 _UNMIXED = _ENV | {switch.variable: "0" for switch in (MIXED, RUNS, SHARED)}
 
 

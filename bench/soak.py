@@ -27,17 +27,19 @@ from .harness.server import Server, serve
 from .harness.signals import unwind_on_signals
 
 FLAGS = [
-    *("--device", "cpu", "--chunked-prefill-size", "128", "--cuda-graph-max-bs-prefill", "80"),
+    *("--device", "cpu", "--chunked-prefill-size", "128"),
     *("--max-running-requests", "12", "--context-length", "1024"),
     *("--mm-preprocess-cache-size-mb", "2"),
 ]
 FAMILIES = {
-    "qwen2.5-vl": [],
+    "qwen2.5-vl": ["--cuda-graph-max-bs-prefill", "48"],
     "qwen3.5": [
-        *("--page-size", "64", "--mamba-track-interval", "64", "--max-mamba-cache-size", "200")
+        *("--page-size", "64", "--mamba-track-interval", "64", "--max-mamba-cache-size", "200"),
+        *("--cuda-graph-max-bs-prefill", "80"),
     ],
 }
 ENV = {
+    "SGLANG_MM_RESIDENT_ATTENTION": "1",
     "SGLANG_MM_RESIDENT_MIXED": "1",
     "SGLANG_MM_RESIDENT_RUNS": "1",
     "SGLANG_MM_RESIDENT_RUN_STEPS": "3",  # or most replies would end before a retraction

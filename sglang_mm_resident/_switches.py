@@ -69,7 +69,7 @@ MEDIA = Switch("SGLANG_MM_RESIDENT_MEDIA", True, "Each image decoded, uploaded a
 TOWER = Switch("SGLANG_MM_RESIDENT_TOWER", True, "The vision tower's fused kernels and graphs")
 SHARED = Switch("SGLANG_MM_RESIDENT_SHARED", True, "A shared prefix prefilled and read once")
 RUNS = Switch("SGLANG_MM_RESIDENT_RUNS", True, "Several decode steps for each visit of the host")
-ATTENTION = Switch("SGLANG_MM_RESIDENT_ATTENTION", False, "Our attention, not yet run on a GPU")
+ATTENTION = Switch("SGLANG_MM_RESIDENT_ATTENTION", True, "Our attention, which fits in any graph")
 
 ALL = (PLUGIN, ROTARY, FUSE_NORM, FUSE_KV, MIXED, MOE, MEDIA, TOWER, SHARED, RUNS, ATTENTION)
 

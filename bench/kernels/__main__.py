@@ -19,7 +19,7 @@ from sglang_mm_resident.kernels import _backend, _tuning
 from .. import command
 from .report import Report
 
-SUITES = ("mrope", "moe", "tower", "shared")
+SUITES = ("mrope", "moe", "tower", "attention", "shared")
 JSON_VERSION = 1
 
 
@@ -54,10 +54,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _parser() -> argparse.ArgumentParser:
     summary = __doc__.splitlines()[0]
     parser = argparse.ArgumentParser(prog=command("kernels"), description=summary)
-    choices = (*SUITES, "attention")
-    parser.add_argument(
-        "--suite", action="append", choices=choices, help="default: all but the last"
-    )
+    parser.add_argument("--suite", action="append", choices=SUITES, help="default: all")
     parser.add_argument("--json", action="store_true", help="print the rows as JSON")
     parser.add_argument("--check", action="store_true", help="exit with 1 if a target is missed")
     parser.add_argument("--tune", metavar="FILE", help="write this GPU's best launch settings")

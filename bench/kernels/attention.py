@@ -7,14 +7,16 @@ import torch
 
 from sglang_mm_resident.kernels._chip import chip_of
 from sglang_mm_resident.kernels._frame_attention import frame_attention
-from sglang_mm_resident.kernels._shared_attention.plan import Tiling
-from sglang_mm_resident.kernels._step_attention import op, tiles
-from sglang_mm_resident.kernels._step_attention.step import Step
+from sglang_mm_resident.kernels._step_attention import op, plan, tiles
+from sglang_mm_resident.kernels._step_attention.plan import Tiling
+from sglang_mm_resident.kernels._step_attention.step import NO_PLAN, Step
 
 from . import timing
 from .report import Report, Row
-from .shared import SHAPES, layers_for
 
+# Query heads, KV heads and their size.
+SHAPES = {"Qwen3-VL-8B": (32, 8, 128), "Qwen2.5-VL-7B": (28, 4, 128), "Qwen3.5-9B": (16, 4, 256)}
+_CACHE_BYTES, _MOST_LAYERS = 128 * 2**20, 16
 Rows = list[tuple[int, int]]  # each one's keys, and how many of them are new
 _STREAMS = [(930 + 8 * row, 1) for row in range(32)]
 STEPS: dict[str, Rows] = {
@@ -29,20 +31,27 @@ STEPS: dict[str, Rows] = {
 
 
 class Layers:
-    def __init__(self, shape: tuple[int, int, int], rows: Rows, device: torch.device) -> None:
+    """Enough that none finds its keys in L2. The rows' first `shared` keys are the same."""
+
+    def __init__(self, shape: tuple[int, int, int], rows: Rows, shared: int = 0) -> None:
+        device, self.shared = torch.device("cuda"), shared
         heads, kv_heads, size = shape
         self.lengths, self.new = torch.tensor(rows, dtype=torch.int32, device=device).T.contiguous()
         keys, tokens = map(sum, zip(*rows, strict=True))
         slots = torch.arange(keys, dtype=torch.int32, device=device).split(self.lengths.tolist())
         self.slots = torch.nn.utils.rnn.pad_sequence(list(slots), batch_first=True)
-        count = layers_for(keys, kv_heads, size)
+        self.slots[:, :shared] = self.slots[0, :shared].clone()
+        layer_bytes = 4 * (keys - shared * (len(rows) - 1)) * kv_heads * size
+        count = min(-(-_CACHE_BYTES // layer_bytes) + 1, _MOST_LAYERS)
         self.q = torch.randn(tokens, heads, size, dtype=torch.bfloat16, device=device)
         self.cache = self.q.new_empty(count, 2, keys, 1, kv_heads, size).normal_()
 
     def ours(self, tiling: Tiling) -> Callable[[], torch.Tensor]:
-        (rows, keys), plan = self.slots.shape, self.slots.new_zeros(tiling.table_size)
-        step = Step.blank(tiling, plan, 1, rows, len(self.q), keys)
-        step.load(self.slots, torch.arange(rows, device=plan.device), self.lengths, self.new)
+        (rows, keys), device = self.slots.shape, self.q.device
+        table = plan.table(range(rows), plan.shared_spans([self.shared] * (rows - 1)), tiling)
+        step = Step.blank(tiling, torch.from_numpy(table).to(device), 1, rows, len(self.q), keys)
+        given = torch.arange(rows, device=device), self.lengths, self.new
+        step.load(self.slots, *given, 0 if self.shared else NO_PLAN)
         tiles.cut(step)
 
         def call() -> torch.Tensor:
@@ -54,11 +63,14 @@ class Layers:
         return call
 
     def stock(self) -> Callable[[], torch.Tensor]:
-        from sgl_fa3 import flash_attn_with_kvcache
+        from sgl_fa3 import flash_attn_with_kvcache, get_scheduler_metadata
 
         starts = torch.nn.functional.pad(self.new.cumsum(0, dtype=torch.int32), (1, 0))
-        rows = {"page_table": self.slots, "cache_seqlens": self.lengths, "cu_seqlens_q": starts}
-        options = {"max_seqlen_q": int(self.new.max()), "causal": True, "num_splits": 0}
+        rows = {"cache_seqlens": self.lengths, "cu_seqlens_q": starts, "causal": True}
+        options = {"page_table": self.slots, "max_seqlen_q": int(self.new.max()), "num_splits": 0}
+        if options["max_seqlen_q"] == 1:  # SGLang plans a decode step once, for all its layers
+            sizes = len(self.new), 1, self.slots.shape[1], self.q.shape[1], *self.cache.shape[-2:]
+            options["scheduler_metadata"] = get_scheduler_metadata(*sizes, page_size=1, **rows)
 
         def call() -> torch.Tensor:
             for k, v in self.cache:
@@ -89,16 +101,21 @@ def _columns(times: dict[str, timing.Timing], layers: int) -> Row:
     return medians | {"ratio": times["stock"].median / times["ours"].median}
 
 
+def compare(shape: tuple[int, int, int], rows: Rows, shared: int = 0) -> Row:
+    layers = Layers(shape, rows, shared)
+    tiling = op.tiling_for(*shape, chip_of(layers.q.device))
+    calls = {"stock": layers.stock(), "ours": layers.ours(tiling)}
+    times = _columns(timing.on_gpu(calls), len(layers.cache))
+    return times | {"differ by": (calls["ours"]() - calls["stock"]()).abs().max().item()}
+
+
 def measure() -> Report:
     if not torch.cuda.is_available():
         return Report(notes=["A step's attention is timed only on a GPU."])
-    table, device = [], torch.device("cuda")
-    for (model, shape), (name, rows) in itertools.product(SHAPES.items(), STEPS.items()):
-        layers, tiling = Layers(shape, rows, device), op.tiling_for(*shape, chip_of(device))
-        calls = {"stock": layers.stock(), "ours": layers.ours(tiling)}
-        times = _columns(timing.on_gpu(calls), len(layers.cache))
-        error = (calls["ours"]() - calls["stock"]()).abs().max().item()
-        table.append({"model": model, "step": name, **times, "differ by": error})
+    table = [
+        {"model": model, "step": name, **compare(shape, rows)}
+        for (model, shape), (name, rows) in itertools.product(SHAPES.items(), STEPS.items())
+    ]
     frames = itertools.starmap(_frame, itertools.product((3520, 15_184), (64, 72, 80)))
     return Report(
         {

@@ -10,7 +10,7 @@ import torch
 from sglang_mm_resident._engine.clock import Clock
 from sglang_mm_resident._engine.pace import Pace
 from sglang_mm_resident._engine.plan import Plan
-from sglang_mm_resident._engine.sharing import Groups, Split
+from sglang_mm_resident._engine.sharing import Groups
 from sglang_mm_resident.kernels._advance import StepInputs, advance
 
 
@@ -36,7 +36,7 @@ class Sharing(NamedTuple):
 
     spared: int  # keys that each layer does not read
     mixed: bool
-    rows: int = 0
+    rows: int
 
 
 @dataclass
@@ -45,30 +45,22 @@ class Runner:
 
     pace: Pace | None = None  # mixed steps
     groups: Groups | None = None  # shared prefixes
-    split: Split | None = None  # both of those in one step, beside a backend of SGLang's
     clock: Clock | None = None  # runs
+    # Of the visit that is being launched.
     sharing: Sharing | None = None
-    attends: bool = False  # our own backend serves, and can share in any step
+    spreads: bool = False
 
     @contextlib.contextmanager
-    def launching(self, sharing: Sharing | None) -> Iterator[None]:
-        """A graph runner turns sharing down by clearing it."""
-        self.sharing = sharing
+    def launching(self, sharing: Sharing | None, spreads: bool = False) -> Iterator[None]:
+        self.sharing, self.spreads = sharing, spreads
         try:
             yield
         finally:
-            self.sharing = None
+            self.sharing, self.spreads = None, False
 
-    def shares(self, *, mixed: bool) -> bool:
-        return self.sharing is not None and self.sharing.mixed == mixed
-
-    def forget_groups(self) -> Groups:
-        """A capture runs the kernels, and must not follow the plan of a larger batch."""
-        assert self.groups is not None
-        self.groups.forget()
-        return self.groups
-
-    def decode(self, plan: Plan, tokens: torch.Tensor, decoder: Decoder) -> torch.Tensor:
+    def decode(
+        self, plan: Plan, tokens: torch.Tensor, decoder: Decoder, sample_last: bool = True
+    ) -> torch.Tensor:
         """Launches the plan's steps, from each row's last token. Returns each step's tokens."""
         assert self.clock is not None
         sampled = []
@@ -84,7 +76,8 @@ class Runner:
                 if copied:
                     self.clock.wait(copied.done)
                     decoder.see(step, copied.tokens.tolist())
-                sampled.append(tokens := decoder.sample().long())
+                if sample_last or step + 1 < plan.steps:
+                    sampled.append(tokens := decoder.sample().long())
         return torch.stack(sampled)
 
 

@@ -4,7 +4,7 @@ from typing import Any
 
 SPACING = 64
 # Below 64, Qwen3.5's linear layers need a graph for each size of their kernel's tiles.
-_SMALL_GRAPHS = (8, 16, 32)
+_SMALL_GRAPHS = (8, 16, 32, 64, 96, 128, 160, 192, 224, 256)
 # SGLang sizes its chunk by the GPU. A model of this many weights gets this share of it: on Hopper,
 # a 720p image and the decode rows, in about 30 ms.
 _WEIGHTS, _SHARE_OF_CHUNK = 7e9, 3 / 16
@@ -12,6 +12,10 @@ _WEIGHTS, _SHARE_OF_CHUNK = 7e9, 3 / 16
 _EXPERT_COST = 2.5
 # Of the largest step. A smaller one would take the host longer than the device.
 _SMALLEST_SHARE = 5 / 12
+# Up to about this many tokens, a step's arithmetic hides behind reading the weights.
+SMALL_STEP = 192
+# A model whose largest step is over this share of the chunk gains nothing from small ones.
+_MOST_SHARE_TO_SPREAD = 3 / 8
 
 
 def largest_step(text_config: Any, chunk: int, ranks: int) -> int:
@@ -25,6 +29,10 @@ def smallest_step(largest: int) -> int:
     return max(round(largest * _SMALLEST_SHARE / SPACING), 4) * SPACING
 
 
+def small_step(largest: int, chunk: int) -> int:
+    return min(SMALL_STEP, largest // 2) if largest <= chunk * _MOST_SHARE_TO_SPREAD else 0
+
+
 def tower_work(chunk: int) -> int:
     """Towers are of much the same size, and this takes them about as long as the largest step."""
     return chunk // 3
@@ -32,7 +40,7 @@ def tower_work(chunk: int) -> int:
 
 def graph_sizes(largest: int) -> list[int]:
     """Padding wastes at most 64 tokens, or a twelfth of the step."""
-    sizes = [*_SMALL_GRAPHS, SPACING]
+    sizes = [*_SMALL_GRAPHS]
     while sizes[-1] < largest:
         sizes.append(sizes[-1] + max(sizes[-1] // 12 // SPACING, 1) * SPACING)
     return [*(size for size in sizes if size < largest), largest]

@@ -35,7 +35,7 @@ def forecast(server_args: Any) -> Forecast:
         **_tower(config, model),
         **_rotary(config, model),
         "mixed": _verdict(step_rules.why_not_mixed_resolved(server_args)),
-        **_shared(config),
+        **_shared(server_args, config),
         "runs": _verdict(step_rules.why_no_runs(server_args), model="has plain attention"),
         "attention": _verdict(step_rules.why_not_attention_resolved(server_args)),
         "moe": _moe(model),
@@ -78,7 +78,7 @@ def _tower(config: Any, model: Any) -> Verdicts:
         "tower": _verdict(reason, model="has a tower and a vision backend that we know"),
         "tower.graphs": _verdict(
             tower_rules.why_no_graphs_on_this_server(config.device),
-            device="has memory to spare, and runs the whole tower unquantised on fa3",
+            device="has memory to spare, and runs the tower unquantised, on fa3 or our attention",
         ),
     }
 
@@ -107,14 +107,11 @@ def _rotary(config: Any, model: Any) -> Verdicts:
     }
 
 
-def _shared(config: Any) -> Verdicts:
-    if reason := step_rules.why_not_shared(config):
-        return dict.fromkeys(("shared", "shared.decode"), _verdict(reason))
-    from sglang_mm_resident._srt.steps import attention  # only SGLang 1.0.1 can import it
-
-    reason = attention.why_not(config, overrides.attention_backends_of(config)[1], config.device)
-    decode = _verdict(reason, model="has a plain KV cache, and heads that our kernel takes")
-    return {"shared": Verdict("on"), "shared.decode": decode}
+def _shared(server_args: Any, config: Any) -> Verdicts:
+    return {
+        "shared": _verdict(step_rules.why_not_shared(config)),
+        "shared.decode": _verdict(step_rules.why_no_read_once(server_args)),
+    }
 
 
 def _moe(model: Any) -> Verdict:

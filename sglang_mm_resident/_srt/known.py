@@ -169,9 +169,6 @@ PREFILL_FLAGS = [
 ]
 # The speed of mixed steps is unmeasured with these, and they need the host at each step.
 UNMEASURED_FLAGS = [
-    "speculative_algorithm",
-    "enable_lora",
-    "lora_paths",
     "cpu_offload_gb",
     "offload_group_size",
     "enable_hierarchical_cache",
@@ -182,8 +179,11 @@ UNMEASURED_FLAGS = [
     "enable_paged_experts",
     "kt_weight_path",
 ]
-# These act after each forward, or count steps.
+# These act before or after each forward, or count steps.
 SINGLE_STEP_FLAGS = [
+    "speculative_algorithm",
+    "enable_lora",
+    "lora_paths",
     "enable_return_routed_experts",
     "enable_return_indexer_topk",
     "enable_prefill_weight_versions",

@@ -28,7 +28,7 @@ def test_each_flag_and_switch_that_turns_a_feature_off_is_named(launch):
     )
     assert list(rows) == [feature.name for feature in FEATURES]
     assert {name: why for name, (state, why) in rows.items() if state == "off"} == {
-        "attention": "SGLANG_MM_RESIDENT_ATTENTION is off",
+        "attention": "the server has no CUDA graphs, so it takes SGLANG_MM_RESIDENT_ATTENTION=1",
         "tower": "SGLANG_VIT_ENABLE_CUDA_GRAPH asks for SGLang's own graphs",
         "tower.graphs": "tower is off",
         "rotary.fused_kv": "SGLANG_MM_RESIDENT_FUSE_KV is off",
@@ -43,9 +43,13 @@ def test_each_flag_and_switch_that_turns_a_feature_off_is_named(launch):
     assert rows["moe"] == ("undecided", "on if the loaded model has experts in FP8 blocks")
 
 
-def test_a_text_model_gets_only_shared_prefixes(launch):
-    rows = command.table(*launch("qwen2"))
-    assert [name for name in rows if rows[name][0] != "off"] == ["shared", "shared.decode"]
+def test_a_text_model_gets_only_shared_prefixes_and_the_attention_that_it_asks_for(launch):
+    rows = command.table(*launch("qwen2"), env={"SGLANG_MM_RESIDENT_ATTENTION": "1"})
+    assert [name for name in rows if rows[name][0] != "off"] == [
+        "shared",
+        "shared.decode",
+        "attention",
+    ]
     assert rows["positions"][1] == "it does not use MRoPE"
     assert rows["media"][1] == "the model takes no media"
     assert rows["mixed"][1] == "qwen2 is not one of our model families"

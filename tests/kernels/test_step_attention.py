@@ -9,8 +9,7 @@ import pytest
 import torch
 
 from sglang_mm_resident.kernels._chip import chip_of
-from sglang_mm_resident.kernels._shared_attention import plan
-from sglang_mm_resident.kernels._step_attention import op, tiles
+from sglang_mm_resident.kernels._step_attention import op, plan, tiles
 from sglang_mm_resident.kernels._step_attention.step import NO_PLAN, Step, most_parts
 from sglang_mm_resident.kernels._step_attention.twin import step_attention_twin
 from tests.kernels import aot
@@ -45,8 +44,7 @@ def tiling_of(shape, programs=None, chip=None):
 def table_of(rows, order, tiling):
     table = torch.zeros(tiling.table_size, dtype=torch.int32)
     if rows.common:
-        lengths = [rows.lengths[order.index(row)] for row in range(len(order))]
-        packed = plan.table(order, lengths, plan.shared_spans(rows.common), tiling)
+        packed = plan.table(order, plan.shared_spans(rows.common), tiling)
         table[: len(packed)] = torch.from_numpy(packed)
     return table
 
@@ -97,7 +95,7 @@ class Case:
         attention(self.out.fill_(7), self.q, k, v, self.step, *self.scales)
 
     def right(self):
-        found, q = torch.full_like(self.q, 7, dtype=torch.float64), self.q.double()
+        found, q = torch.zeros_like(self.q, dtype=torch.float64), self.q.double()
         first, (scale, value_scale) = 0, self.scales
         for slots, new in zip(self.slots, self.new, strict=True):
             k, v = self.cache[:, slots.to(q.device)].double()
@@ -219,7 +217,7 @@ def test_tiles_cover_each_key_once_in_even_shares_and_fit_their_buffers(seed):
 
     sees = [n - count + 1 + i for n, count in zip(lengths, new, strict=True) for i in range(count)]
     ranges, parts = [[] for _ in sees], [[] for _ in sees]
-    (made, joins), ranked = step.counts.tolist(), step.ranked.tolist()
+    (made, joins, _), ranked = step.counts.tolist(), step.ranked.tolist()
     assert made <= len(step.tiles)
     own = []
     for first, count, _, start, end, seen, part, by_rank in step.tiles[:made].tolist():
@@ -242,6 +240,27 @@ def test_tiles_cover_each_key_once_in_even_shares_and_fit_their_buffers(seed):
     places = [first_parts[token] + part for token, n in joined.items() for part in range(n)]
     assert places == list(range(len(places)))
     assert len(places) <= most_parts(tiling, len(new), sum(new))
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_a_plan_reads_only_what_is_shared_and_fits_its_buffers(seed):
+    draw = random.Random(seed)
+    rows = draw.choice([1, 2, 9, 70, plan.MOST_ROWS])
+    common = [draw.choice([0, 300, 600, 900, draw.randrange(9000)]) for _ in range(rows - 1)]
+    order = draw.sample(range(rows), rows)
+    tiling = plan.Tiling(*draw.choice([(32, 8), (7, 1), (2, 2)]), 128, draw.choice([2, 264]))
+    table = plan.table(order, plan.shared_spans(common), tiling)
+    assert len(table) <= tiling.table_size
+    reached = [[0, 0] for _ in order]
+    tasks = table[plan.TASKS_AT :].reshape(table[0], plan.TASK_FIELDS).tolist()
+    for start, end, source, first, count, part in tasks:
+        assert all(n >= end for n in common[order.index(source) : first + count - 1])
+        for row in order[first : first + count]:
+            assert reached[row] == [start, part] and start < end
+            reached[row] = [end, part + 1]
+    records = table[plan.ROWS_AT : plan.TASKS_AT].reshape(-1, plan.ROW_FIELDS)
+    assert reached == records[:rows, :2].tolist()
+    assert records[:, 1].sum() <= tiling.most_parts(rows)
 
 
 def launches(target, shape, cache=None, rows=MIXED):

@@ -14,6 +14,7 @@ from sglang_mm_resident import _plugin, _switches
 DEVICE_FLAGS = [] if torch.cuda.is_available() else ["--device", "cpu"]
 os.environ[_switches.PLUGIN.variable] = "1"
 os.environ[_switches.MIXED.variable] = os.environ[_switches.RUNS.variable] = "1"
+os.environ[_switches.ATTENTION.variable] = "1"
 os.environ[_switches.ROTARY.variable] = "0"  # slow to interpret, and not under test here
 _plugin.choose_platform(DEVICE_FLAGS)
 

@@ -28,6 +28,8 @@ from sglang_mm_resident._srt.positions.admission import RequestPool
 from sglang_mm_resident._srt.state import STATE
 from sglang_mm_resident._state.deltas import pool_of
 from sglang_mm_resident.kernels._positions import op
+from sglang_mm_resident.kernels._step_attention import op as step_op
+from sglang_mm_resident.kernels._step_attention import step, tiles
 from tests.scheduler import formula
 
 CHUNK = 32
@@ -39,6 +41,12 @@ FLAGS = [
     *([] if IS_1 else ["--disable-overlap-schedule", "--enable-mixed-chunk"]),
     *("--max-running-requests", str(SLOTS), "--max-total-tokens", "4096", "--log-level", "error"),
 ]
+
+
+def interpret(attention):
+    """On a CPU that is slow, so only a few tests ask for it."""
+    for module in (step_op, step, tiles):
+        module.uses_triton = lambda tensor: attention or tensor.is_cuda
 
 
 def media(parts):
@@ -88,6 +96,7 @@ class Rig:
         with mock.patch("sglang_mm_resident._state.deltas.backend_name", return_value=backend):
             RequestPool(self.table)
         op.uses_triton = lambda _: backend == "triton"
+        interpret(False)
 
     def request(self, *parts, new_tokens=4, tokens=None, sampling=(), **options):
         length = len(formula.prompt_positions(parts))
@@ -179,6 +188,8 @@ class Rig:
     def _checked_forward(self, forward_batch, *args, **kwargs):
         ends = forward_batch.seq_lens.tolist()
         widths = forward_batch.extend_seq_lens_cpu or [1] * len(ends)
+        if self.ours.spreads:  # the lengths are already those of its last step
+            ends = list(map(sum, zip(forward_batch.extend_prefix_lens_cpu, widths, strict=True)))
         linear = [i for end, n in zip(ends, widths, strict=True) for i in range(end - n, end)]
         assert forward_batch.positions.tolist() == linear  # attention and the KV cache use these
         # A row that idles through the end of a run writes to nobody's slot.

@@ -1,11 +1,12 @@
 """A random LoRA adapter, saved as PEFT saves one."""
 
+import copy
 import json
 from pathlib import Path
 
 import torch
 import transformers
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 _RANK = 4
 
@@ -27,3 +28,13 @@ def build(directory: Path, model: Path) -> Path:
     save_file(weights, directory / "adapter_model.safetensors")
     (directory / "adapter_config.json").write_text(json.dumps(config))
     return directory
+
+
+def merged(judge, directory: Path):
+    """A judge whose model has the adapter in its weights."""
+    judge, weights = copy.deepcopy(judge), load_file(directory / "adapter_model.safetensors")
+    for model in filter(None, (judge.model, judge._rounding)):
+        for index, layer in enumerate(model.model.language_model.layers):
+            name = f"base_model.model.model.layers.{index}.mlp.down_proj.lora_{{}}.weight"
+            layer.mlp.down_proj.weight.data += weights[name.format("B")] @ weights[name.format("A")]
+    return judge

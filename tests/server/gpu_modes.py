@@ -21,7 +21,7 @@ RETRACT = {
 }
 MIXING = RETRACT | {MIXED.variable: "1"}
 UNMIXED = RETRACT | {MIXED.variable: "0"}
-ATTENDING = MIXING | {ATTENTION.variable: "1"}
+SGLANGS_ATTENTION = {ATTENTION.variable: "0"}
 SMALL_STEPS = ("--cuda-graph-max-bs-prefill", "32")
 # SGLang replays no graph of over twice a step's tokens.
 BREAKABLE = (
@@ -37,6 +37,8 @@ LINEAR = (
     *("--cuda-graph-max-bs-prefill", "128"),
 )
 FP8_KV = ("--kv-cache-dtype", "fp8_e4m3", "--attention-backend", "triton")
+NO_FLASH = ("--attention-backend=flashinfer", "--mm-attention-backend=triton_attn")
+LORA = ("--lora-paths", "a={model}/adapter")
 DRAFTS = ("--speculative-num-steps", "3", "--speculative-num-draft-tokens", "4")
 TREE = (
     *("--speculative-algorithm", "STANDALONE", "--speculative-draft-model-path", "{model}"),
@@ -59,22 +61,23 @@ class Mode:
         return [flag.format(model=model) for flag in flags]
 
 
-# A mode that names no attention backend runs on SGLang's own choice.
 MODES = {
     # If this one fails too, suspect the judge or the host.
     "stock": Mode("qwen2.5-vl", stock=True),
     "default": Mode("qwen3-vl", MANY_SLOTS),
-    "flashinfer": Mode("qwen3-vl", ("--attention-backend", "flashinfer", *BREAKABLE), UNMIXED),
-    "split_backends": Mode("qwen3-vl", env=UNMIXED),  # fa3 prefills, and FlashInfer decodes
-    "paged": Mode("qwen2.5-vl", ("--page-size", "16", *SMALL_STEPS), MIXING, "float16"),
-    "fp8_kv": Mode("qwen3-vl", (*FP8_KV, *SMALL_STEPS), MIXING),
-    "attention": Mode("qwen3-vl", ("--mm-attention-backend=triton_attn", *SMALL_STEPS), ATTENDING),
-    "attention_fp8_kv": Mode(
-        "qwen2.5-vl", (*FP8_KV[:2], "--page-size=16", *SMALL_STEPS), ATTENDING
+    "flashinfer": Mode(
+        "qwen3-vl", ("--attention-backend", "flashinfer", *BREAKABLE), UNMIXED | SGLANGS_ATTENTION
     ),
+    # fa3 prefills, and FlashInfer decodes.
+    "split_backends": Mode("qwen3-vl", env=UNMIXED | SGLANGS_ATTENTION),
+    "fa3": Mode("qwen3-vl", SMALL_STEPS, MIXING | SGLANGS_ATTENTION),
+    "paged": Mode("qwen2.5-vl", ("--page-size", "16", *SMALL_STEPS), MIXING, "float16"),
+    "fp8_kv": Mode("qwen3-vl", (*FP8_KV, "--page-size=16", *SMALL_STEPS), MIXING),
+    "no_flash": Mode("qwen3-vl", (*NO_FLASH, *SMALL_STEPS), MIXING),
+    "lora": Mode("qwen2.5-vl", (*LORA, *SMALL_STEPS), MIXING),
     "fp8_dense": Mode("qwen2.5-vl-fp8", env=UNMIXED | {TOWER.variable: "0"}),
     "compile": Mode("qwen2.5-vl", *COMPILE, "float16"),
-    "draft_tree": Mode("qwen2.5-vl", TREE, {MIXED.variable: "1"}, "float16"),
+    "draft_tree": Mode("qwen2.5-vl", TREE, dtype="float16"),
     "moe_bf16": Mode("qwen3-vl-moe", SMALL_STEPS, MIXING),
     "moe_fp8": Mode("qwen3-vl-moe-fp8", SMALL_STEPS, MIXING),
     "moe_deep_gemm": Mode(
@@ -83,7 +86,6 @@ MODES = {
         MIXING | {MOE.variable: "1"},
     ),
     "qwen35_mixed": Mode("qwen3.5", LINEAR, MIXING, head_size=256),
-    "qwen35_attention": Mode("qwen3.5", LINEAR, ATTENDING, head_size=256),
     "qwen35_fp8": Mode("qwen3.5-moe-fp8", LINEAR, MIXING, head_size=256),
     "qwen35_mtp": Mode("qwen3.5", (*LINEAR, *MTP)),
     "glm4v_dense": Mode("glm4v", SMALL_STEPS, MIXING),

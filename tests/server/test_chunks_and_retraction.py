@@ -5,18 +5,18 @@ import pytest
 from bench.harness.judge import generated
 from bench.harness.prompts import Image, Prompt
 from bench.harness.versions import NEWEST_VERSION, OLDEST_VERSION
-from sglang_mm_resident._switches import MIXED, RUN_STEPS, RUNS
+from sglang_mm_resident._switches import RUN_STEPS
 from tests.server import client, metrics
-from tests.server.launching import OLDEST, TORCH, TWO_RANKS
+from tests.server.launching import AS_ON_A_GPU, OLDEST, TWO_RANKS
 from tests.warm_start import COLD
 
 CHUNKS = ("--chunked-prefill-size", "32", "--enable-metrics")
 # Longer runs would end a reply before its retraction.
-STEPS = {MIXED.variable: "1", RUNS.variable: "1", RUN_STEPS.variable: "2"}
+STEPS = AS_ON_A_GPU | {RUN_STEPS.variable: "2"}
 RETRACT = {"SGLANG_TEST_RETRACT": "1", "SGLANG_TEST_RETRACT_INTERVAL": "5"}
 # The soak test has overlap and chunks on the newest.
 SETUPS = {
-    NEWEST_VERSION: (("--disable-overlap-schedule", "--tp", "2"), TORCH | TWO_RANKS | STEPS | COLD),
+    NEWEST_VERSION: (("--disable-overlap-schedule", "--tp", "2"), TWO_RANKS | STEPS | COLD),
     OLDEST_VERSION: (
         ("--enable-streaming-session", "--tokenizer-worker-num", "2", "--enable-mixed-chunk"),
         OLDEST,

@@ -5,6 +5,7 @@ import pytest
 from bench.harness.judge import generated
 from bench.harness.prompts import Image, Prompt, Video
 from tests.server import client
+from tests.server.launching import AS_ON_A_GPU
 
 
 @pytest.fixture(scope="module", params=["glm4v", "glm-ocr", "paddleocr-vl"])
@@ -14,7 +15,8 @@ def family(request):
 
 @pytest.fixture
 def server(servers, family):
-    return servers("--chunked-prefill-size", "64", family=family)
+    flags = "--chunked-prefill-size", "64", "--cuda-graph-max-bs-prefill", "24"
+    return servers(*flags, family=family, env=AS_ON_A_GPU)
 
 
 @pytest.fixture
@@ -40,7 +42,9 @@ def test_an_image_is_decoded_and_encoded_once(server, judge):
 def test_a_chat_with_each_kind_of_media(server, judge, family):
     clip = "" if family == "paddleocr-vl" else Video(112, 84, 6)
     prompt = Prompt(Image(56, 140, 1), "or", clip, Image(100, 61, 2), "?")
-    check(server, judge, prompt)
+    with client.another_stream(server):
+        check(server, judge, prompt)
+    assert server.counters()["mixed"]["spread_steps"] > 0
     text = judge.processor.apply_chat_template(
         prompt.messages(), tokenize=False, add_generation_prompt=True
     )

@@ -23,9 +23,9 @@ from bench.harness.fp8 import Fp8Judge
 from bench.harness.judge import Judge
 from bench.harness.prompts import Image, Prompt
 from bench.harness.server import launch, stop, wait_until_ready
-from tests.server import client
+from tests.server import adapter, client
 from tests.server.conversations import Conversations
-from tests.server.gpu_modes import COMMON_ENV, FP8_KV, MIXING, MODES, SLOTS, Mode
+from tests.server.gpu_modes import COMMON_ENV, FP8_KV, LORA, MIXING, MODES, SLOTS, SMALL_STEPS, Mode
 
 pytestmark = [pytest.mark.gpu, pytest.mark.xdist_group("servers")]
 OURS = [name for name, mode in MODES.items() if not mode.stock]
@@ -84,9 +84,20 @@ def the_rotation_writes_the_kv_cache_unless_compiled(run):
     assert rotary["fused_kv"] == ("--enable-torch-compile" not in run.mode.flags), rotary
 
 
-@on(*(name for name in OURS if "attention" in name))
-def our_attention_serves(run):
-    assert run.server.counters()["attention"]["enabled"]
+@on("default", "no_flash", "qwen35_mixed")
+def long_prompts_take_sglangs_attention(run):
+    with run.growth("attention") as attention:
+        run.alone(Prompt("A long story. " * 210))
+    assert attention["long_steps"] == 1
+
+
+@on("lora")
+def an_adapter_reaches_only_its_rows_of_a_mixed_step(run):
+    folder = Path(run.server.info()["model_path"]) / "adapter"
+    adapted = Conversations(run.server, adapter.merged(run.judge, folder))
+    with run.growth("mixed") as mixed:
+        adapted.together(run.prompts(seed=11), lora_path="a")
+    assert mixed["replayed_steps"] > 0
 
 
 @on("flashinfer")
@@ -104,14 +115,14 @@ def mixed_steps_replay_and_agree_with_transformers(run):
     with run.growth("mixed") as mixed:
         replies = run.together(run.prompts(seed=3), 64)
     retracts = "SGLANG_TEST_RETRACT" in run.mode.env
-    # Linear layers and Triton's attention have prefill graphs only where SGLang chooses them.
-    graphless = run.mode.family.startswith("qwen3.5") or "triton" in run.mode.flags
-    steps = mixed["replayed_steps"] + (mixed["eager_steps"] if graphless else 0)
-    assert steps >= (len(replies) if retracts else 1), mixed
+    assert mixed["replayed_steps"] >= (len(replies) if retracts else 1), mixed
+    counters = run.server.counters()
+    spreads = all(counters[name]["enabled"] for name in ("attention", "runs"))
+    assert (mixed["spread_steps"] > 0) == (spreads and SMALL_STEPS[1] in run.mode.flags), mixed
     assert any(reply["meta_info"]["num_retractions"] for reply in replies) == retracts
 
 
-@on(*(name for name in OURS if "--speculative-algorithm" not in MODES[name].flags))
+@on(*(name for name in OURS if not {"--speculative-algorithm", LORA[0]} & {*MODES[name].flags}))
 def runs_agree_with_transformers(run):
     with run.growth("runs") as runs:
         run.alone(Prompt("Long:", run.image(4, 3, seed=6), "Tell all."), 80)
@@ -167,7 +178,9 @@ def speculation_takes_its_positions_from_the_pool(run):
     assert steps < 2 * 47, "no draft was accepted"
     counters = run.server.counters()
     assert {"decode", "target_verify", "draft_extend_v2"} <= counters["steps_by_mode"].keys()
-    assert counters["mixed"]["enabled"] == bool(run.mode.env)  # only when asked for
+    with run.growth("mixed") as mixed:
+        run.together(run.prompts(seed=12))
+    assert mixed["unmixed_steps"] > 0
 
 
 def judge_of(mode, model):
@@ -214,6 +227,8 @@ def outcomes(request, tmp_path_factory):
 
     def start(name):
         model = build((mode := MODES[name]).family, mode.head_size)
+        if LORA[0] in mode.flags:
+            adapter.build(model / "adapter", model)
         cache = {"TRITON_CACHE_DIR": str(folder / "triton")} if name == "default" else {}
         env = COMMON_ENV | mode.env | cache
         return model, launch(model, mode.flags_for(model), env=env, stock=mode.stock)

@@ -1,4 +1,4 @@
-"""Shared prefixes under CUDA graphs, FlashAttention's page tables and the overlap scheduler."""
+"""Shared prefixes under CUDA graphs and the overlap scheduler."""
 
 import contextlib
 from concurrent.futures import ThreadPoolExecutor
@@ -92,9 +92,8 @@ def test_mixed_steps_agree_with_transformers_and_share(starting, family):
     except Exception:
         print(server.log()[-6000:])
         raise
-    # Qwen3.5's graphs are breakable: they run attention from Python, so need no second graph.
-    counter = "steps" if family == "qwen3.5" else "replayed_steps"
-    assert after["shared"]["mixed"][counter] >= before["shared"]["mixed"][counter] + 3
+    replayed = [each["shared"]["mixed"]["replayed_steps"] for each in (before, after)]
+    assert replayed[1] >= replayed[0] + 3
     assert after["mixed"]["eager_steps"] == before["mixed"]["eager_steps"]
 
 

@@ -4,10 +4,9 @@ import pytest
 
 from bench.harness import language
 from bench.harness.server import serve
-from sglang_mm_resident._switches import MIXED, RUNS
 from tests.bench.accuracy_stubs import accuracy
 from tests.server import faults, plugins
-from tests.server.launching import CPU, TORCH
+from tests.server.launching import AS_ON_A_GPU, CPU, TORCH
 
 pytestmark = pytest.mark.xdist_group("comparisons")
 FLAGS = (*CPU, "--dtype", "bfloat16")
@@ -33,7 +32,7 @@ def compare(tmp_path_factory):
     env = plugins.installed(faults.register, folder, TORCH | {faults.FILE: str(fault)})
     with serve(model, FLAGS, env=env, stock=True) as server:
         stock, again = replay(server, "stock", 16), replay(server, "again", 3)
-    with serve(model, FLAGS, env=env | {MIXED.variable: "1", RUNS.variable: "1"}) as server:
+    with serve(model, FLAGS, env=env | AS_ON_A_GPU) as server:
         yield compare_with_stock
 
 

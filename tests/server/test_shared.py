@@ -4,14 +4,13 @@ import contextlib
 
 import pytest
 
-from sglang_mm_resident._switches import MIXED
 from tests.server.client import another_stream, check
-from tests.server.launching import TORCH
+from tests.server.launching import AS_ON_A_GPU
 from tests.server.sharing import about_a_page, ask_together, decoding, questions
 
 
 def test_questions_about_an_image_share_its_prefill_and_its_keys(servers, judges):
-    server = servers("--page-size", "4", family="qwen3-vl")
+    server = servers("--page-size", "4", family="qwen3-vl", env=AS_ON_A_GPU)
     prompts = questions(8, side=512, words=16)
     prefilled = ask_together(server, judges("qwen3-vl"), prompts, new_tokens=24)
     preamble, image, question = 16 * 18, 16 * 16, 20
@@ -23,7 +22,7 @@ def test_questions_about_an_image_share_its_prefill_and_its_keys(servers, judges
 @pytest.fixture
 def linear(servers):
     flags = ("--max-mamba-cache-size", "96", "--cuda-graph-max-bs-prefill", "300")
-    return servers(*flags, family="qwen3.5", env=TORCH | {MIXED.variable: "1"})
+    return servers(*flags, family="qwen3.5", env=AS_ON_A_GPU)
 
 
 def test_questions_that_come_after_their_leader_resume_from_its_image(linear, judges):

@@ -51,6 +51,7 @@ class Rerun:
     """Stands in for CUDA graphs on the CPU: a replay repeats the work on the same buffers."""
 
     def __init__(self, device):
+        self.stream = None
         self.run, self.record = lambda work: work(), lambda work: work
 
 
@@ -293,7 +294,7 @@ def test_our_attention_gives_graphs_to_a_tower_without_flash(without_flash, monk
     monkeypatch.setattr(kernels._frame_attention, "uses_triton", lambda _: True)
     assert error(source, tower, [[1, 10, 16], [2, 2, 4]]) < ERROR
     assert report()["graph_replays"] == 1
-    monkeypatch.delenv(_switches.ATTENTION.variable)
+    monkeypatch.setenv(_switches.ATTENTION.variable, "0")
     assert "fa3" in WHY_NO_GRAPHS(STATE[Towers][tower].forward.parts)
 
 

@@ -54,7 +54,8 @@ def prepare(model_runner: Any) -> None:
     shares = status.decide("shared", rules.why_not_shared(config), log=SHARED.asked_for)
     why_no_runs = rules.why_no_runs(args) or rules.why_no_runs_loaded(model_runner)
     runs = status.decide("runs", why_no_runs, log=RUNS.asked_for)
-    attends = status.decide("attention", rules.why_not_attention_resolved(args), log=ATTENTION.on)
+    why_not_ours = rules.why_not_attention_resolved(args)
+    attends = status.decide("attention", why_not_ours, log=ATTENTION.asked_for)
     if not IS_1:
         return
     from sglang_mm_resident._engine.clock import Clock
@@ -63,7 +64,7 @@ def prepare(model_runner: Any) -> None:
     from sglang_mm_resident._srt.steps import attention, counters, sampling
     from sglang_mm_resident._srt.steps.leaders import Leaders
 
-    runner = STATE.put(Runner(attends=attends))
+    runner = STATE.put(Runner())
     counters.start(counters.RUNS)
     if mixes:
         runner.pace = Pace(*settings.step_limits(args))
@@ -73,8 +74,13 @@ def prepare(model_runner: Any) -> None:
     if shares:
         STATE.put(Leaders())
         counters.start(counters.PREFILL_ONCE)
-        attention.prepare(runner, model_runner, config)
+        if status.decide("shared.decode", rules.why_no_read_once(args), log=False):
+            runner.groups = attention.groups(model_runner)
+    if attends:
+        attention.prepare(model_runner, config)
     if runs:
         device = torch.device(model_runner.device)
         runner.clock = Clock(device, RUN_STEPS.value or 1)
         sampling.check_kernels(model_runner.model_config.vocab_size, device)
+        if runner.pace and attends:
+            runner.pace.small_step = settings.small_step(args)

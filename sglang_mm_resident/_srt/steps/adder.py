@@ -3,6 +3,7 @@
 from typing import Any, ClassVar, NamedTuple
 
 from sglang.srt.managers.scheduler import AddReqResult, PrefillAdder
+from sglang.srt.runtime_context import get_spec
 
 from sglang_mm_resident._engine.pace import Pace
 from sglang_mm_resident._engine.runner import Runner
@@ -53,10 +54,10 @@ class StepAdder(PrefillAdder):
         self._tower_work, self._leaders = 0.0, STATE.get(Leaders)
         self._pace = STATE[Runner].pace if has_decoders(self.running_batch) else None
         if self._pace:
-            # Prompts keep half a step, however many requests decode.
             streams = self.running_batch.batch_size()
-            self._step = step = self._pace.step_for(streams)
-            self._allow(max(step - streams, step // 2))
+            tokens = self._pace.choose(streams, not get_spec().speculative_algorithm)
+            self._step = min(tokens + streams, self._pace.step_tokens)
+            self._allow(tokens)
 
     def add_chunked_req(self, req: Any, *args: Any, **kwargs: Any) -> Any:
         if self._pace and stock_field(req):

@@ -3,83 +3,126 @@
 from typing import Any
 
 import torch
-from sglang.srt.layers.attention.attention_registry import register_attention_backend
+from sglang.srt.layers.attention.attention_registry import (
+    ATTENTION_BACKENDS,
+    register_attention_backend,
+)
 from sglang.srt.layers.attention.base_attn_backend import AttentionBackend
 from sglang.srt.mem_cache.layout.paged_view import paged_kv_view
 from sglang.srt.mem_cache.memory_pool import KVWriteLoc
+from sglang.srt.runtime_context import get_exec
 
 from sglang_mm_resident._engine.runner import Runner
 from sglang_mm_resident._errors import LaunchError
 from sglang_mm_resident._srt.known import OUR_BACKEND
 from sglang_mm_resident._srt.state import STATE
-from sglang_mm_resident._srt.steps import check, layers
+from sglang_mm_resident._srt.steps import check, counters, layers
 from sglang_mm_resident._switches import ATTENTION
 from sglang_mm_resident.kernels._chip import chip_of
 from sglang_mm_resident.kernels._step_attention import op, tiles
 from sglang_mm_resident.kernels._step_attention.step import NO_PLAN, Step
 
+# From this many pairs of a prompt's token and a key, SGLang's kernels gain more than a graph does.
+LONG_PAIRS = 2**22
+
 
 def backend_of(model_runner: Any) -> Any:
-    """The backend of a decode step's softmax attention, ours or not."""
-    backend = getattr(model_runner.attn_backend, "full_attn_backend", model_runner.attn_backend)
-    return getattr(backend, "decode_backend", backend)
+    """The backend of the softmax attention, ours or not."""
+    return getattr(model_runner.attn_backend, "full_attn_backend", model_runner.attn_backend)
 
 
 @register_attention_backend(OUR_BACKEND)
 class StepBackend(AttentionBackend):
+    """The backend that SGLang would have had keeps long prompts, unless that is Triton's too."""
+
+    step: Step
+
     def __init__(self, runner: Any) -> None:
-        found = layers.of(runner.model)
-        if reason := layers.why_not_plain(found):
-            raise LaunchError(f"{ATTENTION.variable}=1 cannot serve this model: {reason}.")
+        self._layers = layers.of(runner.model)
+        if reason := layers.why_not_plain(self._layers):
+            raise LaunchError(f"Our attention needs {ATTENTION.variable}=0 here: {reason}.")
         self.req_to_token_pool = runner.req_to_token_pool
         self.token_to_kv_pool, self.runner_ids = runner.token_to_kv_pool, runner.runner_ids
         self._page_size, self._key_slots = runner.page_size, runner.req_to_token_pool.req_to_token
         device = self._key_slots.device
-        self.tiling = op.tiling_for(*layers.shape(found[0]), chip_of(device))
+        self.tiling = op.tiling_for(*layers.shape(self._layers[0]), chip_of(device))
         self._no_plan = torch.zeros(self.tiling.table_size, dtype=torch.int32, device=device)
         self._captured: dict[bool, Step] = {}  # by whether the graphs decode
-        k, _ = self._cache(found[0])
-        check.check_step(self.tiling, self._page_size, runner.dtype, k.dtype, device)
-
-    @property
-    def decode_lengths(self) -> torch.Tensor:
-        """A decode graph cuts its tiles from these, so a run's later steps change nothing else."""
-        return self._captured[True].lengths
+        name = get_exec().kernel.attention_backend
+        self._stock = None if name == "triton" else ATTENTION_BACKENDS[name](runner)
+        self._left_to_stock = False
+        k, _ = self._cache(self._layers[0])
+        check.check(self.tiling, self._page_size, runner.dtype, k.dtype, device)
 
     def init_cuda_graph_state(self, max_bs: int, max_num_tokens: int) -> None:
-        self._captured[True] = self._blank(max_bs, max_num_tokens, self._key_slots.shape[1])
+        """Graphs take turns, so they can share a page table as long as the context."""
+        step = self._captured.get(False)
+        if not (step and step.holds(max_bs, max_num_tokens)):
+            step = self._blank(max_bs, max_num_tokens, self._key_slots.shape[1])
+        self._captured[True] = step
 
     def init_prefill_cuda_graph_state(self, *, max_num_tokens: int, max_req_slots: int) -> None:
         self._captured[False] = self._blank(max_req_slots, max_num_tokens, self._key_slots.shape[1])
 
+    def stay_in_breakable_graphs(self, tokens: int, rows: int) -> None:
+        """Those would stop at each of our layers, to call it from Python."""
+        self.init_prefill_cuda_graph_state(max_num_tokens=tokens, max_req_slots=rows)
+        for layer in self._layers:
+            layer.use_prefill_attention_wrapper = False
+
     def get_cuda_graph_seq_len_fill_value(self) -> int:
         return 1
 
+    def takes(self, cached: list[int], new: list[int]) -> bool:
+        """Whether those rows suit our kernel, and fit any graphs that it is in."""
+        step = self._captured.get(False)
+        return (not step or step.holds(len(new), sum(new))) and not self._is_long(cached, new)
+
+    def can_run_prefill_cuda_graph(self, batch: Any) -> bool:
+        """A spread run replays the graphs itself."""
+        rows = batch.extend_prefix_lens_cpu, batch.extend_seq_lens_cpu
+        return not STATE[Runner].spreads and self.takes(*rows)
+
     def init_forward_metadata(self, forward_batch: Any) -> None:
-        if rows := forward_batch.batch_size:
-            tokens, keys = len(forward_batch.out_cache_loc), int(forward_batch.seq_lens_cpu.max())
-            self._load(self._blank(rows, tokens, keys), forward_batch)
-            tiles.cut(self._step)
+        rows, decodes = forward_batch.batch_size, forward_batch.forward_mode.is_decode()
+        if not rows:
+            return
+        tokens, step = len(forward_batch.out_cache_loc), self._captured.get(False)
+        sizes = forward_batch.extend_prefix_lens_cpu, forward_batch.extend_seq_lens_cpu
+        if self._stock and not decodes and self._is_long(*sizes):
+            self._left_to_stock, STATE[Runner].sharing = True, None
+            counters.LONG_STEPS.add()
+            self._stock.init_forward_metadata(forward_batch)
+            return
+        if step and step.holds(rows, tokens):
+            step.new[rows:] = 0  # a full graph reads every row
+        else:
+            step = self._blank(rows, tokens, int(forward_batch.seq_lens_cpu.max()))
+        self._load(step, forward_batch)
+        tiles.cut(self.step)
 
     def init_forward_metadata_out_graph(self, forward_batch: Any, in_capture: bool = False) -> None:
-        step = self._captured[forward_batch.forward_mode.is_decode()]
-        self._load(step.first(forward_batch.batch_size), forward_batch)
+        self._load(self._captured[forward_batch.forward_mode.is_decode()], forward_batch)
 
     def init_forward_metadata_in_graph(self, forward_batch: Any) -> None:
-        tiles.cut(self._step)
+        tiles.cut(self.step)
+
+    def _is_long(self, cached: list[int], new: list[int]) -> bool:
+        pairs = sum(n * (keys + n // 2) for keys, n in zip(cached, new, strict=True) if n > 1)
+        return self._stock is not None and pairs > LONG_PAIRS
 
     def _blank(self, rows: int, tokens: int, keys: int) -> Step:
         groups = STATE[Runner].groups
         plan = groups.table if groups else self._no_plan
         return Step.blank(self.tiling, plan, self._page_size, rows, tokens, keys)
 
-    def _load(self, step: Step, batch: Any) -> None:
+    def _load(self, room: Step, batch: Any) -> None:
         decodes, first_planned = batch.forward_mode.is_decode(), NO_PLAN
         if sharing := STATE[Runner].sharing:  # the decode rows follow the prompts
             first_planned = 0 if decodes else len(batch.extend_seq_lens_cpu) - sharing.rows
         new = None if decodes else batch.extend_seq_lens
-        step.load(self._key_slots, batch.req_pool_indices, batch.seq_lens, new, first_planned)
-        self._step = step
+        self.step, self._left_to_stock = room.first(batch.batch_size), False
+        self.step.load(self._key_slots, batch.req_pool_indices, batch.seq_lens, new, first_planned)
 
     def _cache(self, layer: Any) -> list[torch.Tensor]:
         shape = self._page_size, layer.tp_k_head_num, layer.head_dim
@@ -94,6 +137,8 @@ class StepBackend(AttentionBackend):
         forward_batch: Any,
         save_kv_cache: bool = True,
     ) -> torch.Tensor:
+        if self._stock and self._left_to_stock:
+            return self._stock.forward_extend(q, k, v, layer, forward_batch, save_kv_cache)
         if save_kv_cache and k is not None:
             where = KVWriteLoc.for_layer(forward_batch, layer)
             stored = self.kv_layers.layer(layer.layer_id)
@@ -105,7 +150,7 @@ class StepBackend(AttentionBackend):
             scale, value_scale = scale * layer.k_scale_float, layer.v_scale_float
         q, given = q.reshape(len(q), -1, layer.head_dim), forward_batch._attn_output
         out = q.new_empty(q.shape) if given is None else given.view(q.shape)
-        op.step_attention(out, q, keys, values, self._step, scale, value_scale)
+        op.step_attention(out, q, keys, values, self.step, scale, value_scale)
         return out.flatten(1)
 
     forward_decode = forward_extend

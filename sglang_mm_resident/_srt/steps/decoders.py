@@ -33,7 +33,7 @@ class Forwarded:
     """Each step goes through SGLang's model runner, with any backend and with or without graphs."""
 
     def __init__(self, model_runner: Any, rows: Any, plan: Plan, cache_slots: torch.Tensor) -> None:
-        self._model_runner, self._rows, self._plan = model_runner, rows, plan
+        self._model_runner, self.rows, self.plan = model_runner, rows, plan
         self.cache_slots, self.save_every = cache_slots, linear.save_every(rows) or NEVER
         self.in_lockstep = rows.has_grammar or plans_on_host(model_runner)
         self.outputs: list[Any] = []  # with each step's log-probs
@@ -49,7 +49,7 @@ class Forwarded:
         self.inputs = self._load()
 
     def _load(self) -> StepInputs:
-        inputs, rows = StepInputs.blank(len(self._plan.counts), self.deltas.device), self._rows
+        inputs, rows = StepInputs.blank(len(self.plan.counts), self.deltas.device), self.rows
         rows.input_ids, rows.out_cache_loc = inputs.input_ids, inputs.writes
         rows.seq_lens = inputs.lengths
         if rows.mamba_track_indices is not None:
@@ -57,8 +57,8 @@ class Forwarded:
         return inputs
 
     def _describe(self, step: int) -> None:
-        rows = self._rows
-        rows.seq_lens_cpu, rows.seq_lens_sum = torch.from_numpy(self._plan.lengths_at(step)), None
+        rows = self.rows
+        rows.seq_lens_cpu, rows.seq_lens_sum = torch.from_numpy(self.plan.lengths_at(step)), None
         self._batch = forward_batch_info.ForwardBatch.init_new(
             rows, self._model_runner, return_hidden_states_before_norm=False
         )
@@ -70,7 +70,7 @@ class Forwarded:
 
     def see(self, step: int, tokens: list[int]) -> None:
         for row, req in self._grammars:
-            if step < self._plan.counts[row]:
+            if step < self.plan.counts[row]:
                 req.grammar.run_ahead(tokens[row])
 
     def sample(self) -> torch.Tensor:
@@ -89,21 +89,21 @@ class Replayed(Forwarded):
     """
 
     def _load(self) -> StepInputs:
-        model_runner, rows, count = self._model_runner, self._rows, len(self._plan.counts)
-        rows.seq_lens, rows.out_cache_loc = self._plan.ends, rows.input_ids  # any will do
+        model_runner, rows, count = self._model_runner, self.rows, len(self.plan.counts)
+        rows.seq_lens, rows.out_cache_loc = self.plan.ends, rows.input_ids  # any will do
         saves = self.deltas.new_zeros(count, dtype=torch.bool)
         if tracks := rows.mamba_track_indices is not None:
             rows.mamba_track_mask = saves
-        self._describe(self._plan.steps)
+        self._describe(self.plan.steps)
         graphs = self._graphs = model_runner.decode_cuda_graph_runner
         graphs.load_batch(self._batch)
         graphs._publish_read_done(in_graph=False)
         self.replayed, buffers = True, graphs.buffers
         self._batch.positions = buffers.positions[:count]  # seeds draw by position
         if pool_of(rows.req_to_token_pool):
-            status.counts["steps_by_mode.decode"] += self._plan.steps - 1
+            status.counts["steps_by_mode.decode"] += self.plan.steps - 1
         if isinstance(attention := backend_of(model_runner), StepBackend):
-            key_counts = attention.decode_lengths
+            key_counts = attention.step.lengths  # its graph cuts the tiles from these
         else:
             key_counts = attention.decode_cuda_graph_metadata[graphs.bs].cache_seqlens_int32
         return StepInputs(
@@ -114,7 +114,7 @@ class Replayed(Forwarded):
 
     def forward(self, step: int) -> None:
         output = self._graphs.backend.replay(self._graphs._replay_graph_key, self._batch)
-        self._logits = output.next_token_logits[: len(self._plan.counts)]
+        self._logits = output.next_token_logits[: len(self.plan.counts)]
 
 
 def choose(model_runner: Any, rows: Any, plan: Plan, cache_slots: torch.Tensor) -> Forwarded:

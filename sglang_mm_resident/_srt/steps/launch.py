@@ -5,20 +5,21 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-import numpy as np
-import torch
-from sglang.srt.runtime_context import get_parallel, get_schedule
+from sglang.srt.runtime_context import get_schedule
 
 from sglang_mm_resident._engine.clock import Clock, Overlap
-from sglang_mm_resident._engine.plan import Plan
+from sglang_mm_resident._engine.plan import Pieces, Plan
 from sglang_mm_resident._engine.runner import Runner, Sharing
 from sglang_mm_resident._srt.known import stock_field
 from sglang_mm_resident._srt.seams import Seam
 from sglang_mm_resident._srt.state import STATE
 from sglang_mm_resident._srt.steps import counters, decoders, linear, slots
+from sglang_mm_resident._srt.steps.backend import backend_of
 from sglang_mm_resident._srt.steps.prefixes import cached_prefix
-from sglang_mm_resident._srt.steps.results import Later, Run
-from sglang_mm_resident.kernels._shared_attention.plan import MOST_ROWS
+from sglang_mm_resident._srt.steps.ranks import agreed
+from sglang_mm_resident._srt.steps.results import Run, Steps
+from sglang_mm_resident._srt.steps.spread import Spread
+from sglang_mm_resident.kernels._step_attention.plan import MOST_ROWS
 
 
 def seams() -> list[Seam]:
@@ -29,31 +30,61 @@ def _visit(original: Callable[..., Any], scheduler: Any, batch: Any, *args: Any,
     runner, mixed = STATE[Runner], batch.forward_mode.is_mixed()
     rows = batch.reqs if batch.forward_mode.is_decode() else mixed and batch.decoding_reqs
     sharing = None
-    if rows and runner.groups and (runner.attends or runner.split or not mixed):
+    if rows and runner.groups:
         with _step_stream(scheduler):
-            sharing = _sharing(runner, rows, 1, mixed)
-            if sharing and mixed and runner.split:
-                runner.split.place(batch.prefix_lens, batch.extend_lens, len(rows))
-    with runner.launching(sharing), _without_decode_media(batch, mixed and runner.pace):
+            sharing = _sharing(runner, rows, mixed)
+    spread = _spread(scheduler, runner, batch) if mixed else None
+    steps = spread.plan.steps if spread else 1
+    with (
+        runner.launching(sharing, spreads=steps > 1),
+        spread.in_place_of_the_layers() if spread else contextlib.nullcontext(),
+        _without_decode_media(batch, mixed and runner.pace),
+    ):
         result = original(scheduler, batch, *args, **kw)
-        _count_sharing(runner.sharing, 1)
+        sharing = runner.sharing  # long prompts turn it down
     counters.VISITS.add()
-    counters.STEPS.add()
+    counters.STEPS.add(steps)
+    if spread:
+        result.can_run_cuda_graph = spread.replayed
+        counters.SPREAD.add(steps)
+    _count_sharing(sharing, steps, result.can_run_cuda_graph)
     if mixed and runner.pace:
-        (counters.REPLAYED if result.can_run_cuda_graph else counters.EAGER).add()
+        (counters.REPLAYED if result.can_run_cuda_graph else counters.EAGER).add(steps)
     if runner.clock:
-        result.mm_resident_run = _run(scheduler, runner, runner.clock, batch)
+        result.mm_resident_run = _run(scheduler, runner, runner.clock, batch, spread)
     return result
 
 
-def _run(scheduler: Any, runner: Runner, clock: Clock, batch: Any) -> Run:
+def _spread(scheduler: Any, runner: Runner, batch: Any) -> Spread | None:
+    pace, model_runner = runner.pace, scheduler.tp_worker.model_runner
+    if not pace or pace.small_steps < 2 or batch.has_grammar or any(map(stock_field, batch.reqs)):
+        return None
+    prompts = slice(0, len(batch.reqs) - len(batch.decoding_reqs))
+    cached, new = batch.prefix_lens[prompts], batch.extend_lens[prompts]
+    steps = min(-(-sum(new) // pace.piece), pace.small_steps)
+    if steps < 2 or not backend_of(model_runner).takes(batch.prefix_lens, batch.extend_lens):
+        return None
+    if not (later := slots.plan_for(batch, batch.decoding_reqs, steps - 1)):
+        return None
+    rows, _ = slots.extend(scheduler, batch, later, prompts)
+    plan = later.from_step_before()
+    pieces = Pieces(cached, new, max(pace.piece, -(-sum(new) // plan.steps)), plan.rows.device)
+    return Spread(model_runner, rows, plan, pieces)
+
+
+def _run(scheduler: Any, runner: Runner, clock: Clock, batch: Any, spread: Spread | None) -> Run:
     stream = scheduler.forward_stream if get_schedule().launches_before_result else None
     clock.begin(stream, batch.after_idle_gap)
     decodes = batch.forward_mode.is_decode()
     prompt_tokens = 0 if decodes else batch.extend_num_tokens
-    run = Run(linear.take_over(batch) if decodes else [])
-    if plan := _plan(scheduler, runner, clock, batch, prompt_tokens):
-        rows, cache_slots = slots.extend(scheduler, batch, plan)
+    run, plan = Run(linear.take_over(batch) if decodes else []), None
+    if spread:
+        with _step_stream(scheduler):
+            run.earlier = Steps.copied(spread, spread.tokens)
+    elif plan := _plan(scheduler, runner, clock, batch, prompt_tokens):
+        gap = batch.reqs.index(batch.chunked_req) if len(plan.counts) < len(batch.reqs) else None
+        skipped = slice(0) if gap is None else slice(gap, gap + 1)
+        rows, cache_slots = slots.extend(scheduler, batch, plan, skipped)
         run.saves += linear.follow(rows, plan)
         with _step_stream(scheduler, after_scheduler=True):
             run.later = _decode(scheduler, runner, rows, plan, cache_slots)
@@ -82,19 +113,11 @@ def _plan(scheduler: Any, runner: Runner, clock: Clock, batch: Any, tokens: int)
         return None
     streams = any(req.stream for req in itertools.chain(batch.reqs, scheduler.waiting_queue))
     backlog = bool(tokens and (scheduler.waiting_queue or chunked))
-    steps = _agreed(clock.steps(tokens, streams, _overlap(model_runner, batch), backlog))
+    steps = agreed(clock.steps(tokens, streams, _overlap(model_runner, batch), backlog))
     if runner.pace and tokens:
         runner.pace.hurried = steps > 1 and not streams
-    if (later := min(steps, linear.longest_run(batch)) - 1) == 0:
-        return None
-    rows = np.array([(r.kv.req_pool_idx, r.kv.kv_committed_len, slots.room(r)) for r in reqs]).T
-    if not (counts := rows[2].clip(0, later)).any():
-        return None
-    plan = Plan(rows[0], rows[1], counts, batch.seq_lens.device)
-    if not slots.fit(batch, plan):
-        counters.SINGLE_STEPS.add("memory")
-        return None
-    return plan
+    later = min(steps, linear.longest_run(batch)) - 1
+    return slots.plan_for(batch, reqs, later) if later else None
 
 
 def _overlap(model_runner: Any, batch: Any) -> Overlap:
@@ -105,29 +128,19 @@ def _overlap(model_runner: Any, batch: Any) -> Overlap:
     return Overlap.LAST_STEP if decoders.plans_on_host(model_runner) else Overlap.WHOLE
 
 
-def _agreed(steps: int) -> int:
-    """Each rank has its own clock, so the first one's decides."""
-    ranks = get_parallel().tp_group
-    if ranks.world_size == 1:
-        return steps
-    shared = torch.tensor([steps], device="cpu")
-    torch.distributed.broadcast(shared, ranks.ranks[0], ranks.cpu_group)
-    return int(shared)
-
-
-def _decode(scheduler: Any, runner: Runner, rows: Any, plan: Plan, cache_slots: Any) -> Later:
+def _decode(scheduler: Any, runner: Runner, rows: Any, plan: Plan, cache_slots: Any) -> Steps:
     relay = scheduler.future_map
     rows.input_ids = last_tokens = relay.output_tokens_buf[rows.req_pool_indices]
-    sharing = _sharing(runner, rows.reqs, plan.steps, False) if runner.groups else None
+    sharing = _sharing(runner, rows.reqs, False) if runner.groups else None
     with runner.launching(sharing):
         decoder = decoders.choose(scheduler.tp_worker.model_runner, rows, plan, cache_slots)
         tokens = runner.decode(plan, last_tokens, decoder)
-    _count_sharing(sharing, plan.steps)
+    _count_sharing(sharing, plan.steps, decoder.replayed)
     relay.stash_bonus_tokens(rows.req_pool_indices, tokens[-1])
-    return Later.copied(rows, plan, tokens, decoder)
+    return Steps.copied(decoder, tokens)
 
 
-def _sharing(runner: Runner, reqs: Sequence[Any], steps: int, mixed: bool) -> Sharing | None:
+def _sharing(runner: Runner, reqs: Sequence[Any], mixed: bool) -> Sharing | None:
     assert runner.groups is not None
     if len(reqs) > MOST_ROWS:
         counters.UNSHARED.add("rows")
@@ -135,13 +148,14 @@ def _sharing(runner: Runner, reqs: Sequence[Any], steps: int, mixed: bool) -> Sh
     if any(req.beam_group for req in reqs):  # a beam's rows are not its requests
         return None
     prefixes, lengths = [cached_prefix(req) for req in reqs], [req.seqlen for req in reqs]
-    spared = runner.groups.prepare(prefixes, lengths, steps)
+    spared = runner.groups.prepare(prefixes, lengths)
     return Sharing(spared, mixed, len(reqs)) if spared else None
 
 
-def _count_sharing(sharing: Sharing | None, steps: int) -> None:
+def _count_sharing(sharing: Sharing | None, steps: int, replayed: bool) -> None:
     if sharing:
         (counters.SHARED_MIXED if sharing.mixed else counters.SHARED_DECODES).add(steps)
+        counters.SHARED_REPLAYED.add(steps * (sharing.mixed and replayed))
         counters.NOT_READ.add(sharing.spared * steps)
 
 

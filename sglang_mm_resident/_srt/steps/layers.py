@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from sglang.srt.layers.radix_attention import AttentionType, RadixAttention
 
-from sglang_mm_resident.kernels._shared_attention import op
+from sglang_mm_resident.kernels._step_attention import op
 
 
 def of(model: torch.nn.Module) -> list[Any]:

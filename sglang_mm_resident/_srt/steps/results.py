@@ -13,7 +13,6 @@ from sglang.srt.layers.logits_processor import LogitsProcessorOutput
 from sglang.srt.managers.scheduler_components.output_streamer import DEFAULT_FORCE_STREAM_INTERVAL
 from sglang.srt.managers.utils import GenerationBatchResult
 
-from sglang_mm_resident._engine.plan import Plan
 from sglang_mm_resident._engine.runner import Runner
 from sglang_mm_resident._srt.seams import Seam
 from sglang_mm_resident._srt.state import STATE
@@ -29,8 +28,8 @@ _LISTS = (
 )
 
 
-class Later(NamedTuple):
-    """The steps after a run's first."""
+class Steps(NamedTuple):
+    """A run's steps but the one whose tokens SGLang samples."""
 
     rows: Any
     counts: list[int]
@@ -38,9 +37,9 @@ class Later(NamedTuple):
     in_use: object  # by the device, though the scheduler's stream allocated it
 
     @classmethod
-    def copied(cls, rows: Any, plan: Plan, tokens: torch.Tensor, decoder: Forwarded) -> "Later":
+    def copied(cls, decoder: Forwarded, tokens: torch.Tensor) -> "Steps":
         """Starts the copy to the host."""
-        output, steps = LogitsProcessorOutput(None), decoder.outputs
+        output, rows, steps = LogitsProcessorOutput(None), decoder.rows, decoder.outputs
         if rows.return_logprob:
             output.next_token_logprobs = torch.cat([step.next_token_logprobs for step in steps])
             for name in (f"next_token_{name}" for name in _LISTS):
@@ -50,13 +49,14 @@ class Later(NamedTuple):
         result.next_token_ids = tokens.flatten()
         result.copy_done = torch.get_device_module(tokens.device).Event()
         result.copy_to_cpu(rows.return_logprob)
-        return cls(rows, plan.counts.tolist(), result, decoder)
+        return cls(rows, decoder.plan.counts.clip(max=len(tokens)).tolist(), result, decoder)
 
 
 @dataclass
 class Run:
     saves: list[linear.Save]
-    later: Later | None = None
+    later: Steps | None = None
+    earlier: Steps | None = None  # where the prompts were spread, SGLang's step is the last
 
 
 def seams() -> list[Seam]:
@@ -83,11 +83,13 @@ def _wait(result: Any) -> None:
 
 
 def _after_prompts(original: Callable[..., None], processor: Any, batch: Any, result: Any) -> None:
-    """First tokens go out before the run has ended."""
+    """First tokens go out before any later steps have ended."""
     _wait(result)
     run = _run_of(result)
     if run and run.later and batch.has_grammar:
         processor.resolve_output_ids(result, batch)
+    if run and run.earlier:
+        processor.process_batch_result_decode(run.earlier.rows, _commit(processor, run, None))
     original(processor, batch, result)
     if run and run.later:
         processor.process_batch_result_decode(run.later.rows, _commit(processor, run, None))
@@ -108,8 +110,9 @@ def _after_decoding(original: Callable[..., None], processor: Any, batch: Any, r
 
 def _commit(processor: Any, run: Run, first: Any) -> Any:
     """Sends the tokens, and returns the result from which SGLang releases what has finished."""
-    assert run.later is not None
-    rows, counts, result, _ = run.later
+    steps = run.earlier or run.later
+    assert steps is not None
+    rows, counts, result, _ = steps
     _wait(result)
     parts = [(first, [1] * len(counts))] if first else []
     live = {row: req for row, req in enumerate(rows.reqs) if processor.still_in_batch(req)}
@@ -181,7 +184,7 @@ def _release(original: Callable[..., None], retirer: Any, req: Any, **options: A
 
 def _finishing(original: Callable[..., list[Any]], scheduler: Any, batch: Any) -> list[Any]:
     """SGLang counts on one token in flight."""
-    if not any(run and run.later for run in _in_flight(scheduler)):
+    if not any(run and (run.earlier or run.later) for run in _in_flight(scheduler)):
         return original(scheduler, batch)
     return [req for req in batch.reqs if req.inflight_steps and slots.room(req) <= 0]
 

@@ -14,7 +14,7 @@ from sglang_mm_resident._features import NEEDS_SGLANG_1, opt_in
 from sglang_mm_resident._srt import flags, known
 from sglang_mm_resident._switches import ATTENTION, MIXED, RUNS, SHARED, Switch
 
-BACKEND_FLAGS = ("attention_backend", "prefill_attention_backend", "decode_attention_backend")
+BACKEND_FLAGS = ["prefill_attention_backend", "decode_attention_backend"]
 _TESTED_BACKENDS = ("fa3", "flashinfer", "triton", known.OUR_BACKEND)
 _NEUTRAL = (1, "none", "null")  # a size, a backend or a mode that is not in use
 _UNSHARED_FLAGS = ("disable_radix_cache", "enable_deterministic_inference", "dllm_algorithm")
@@ -57,7 +57,8 @@ def why_not_mixed(server_args: Any) -> str | None:
         return None
     cause = _why_untried(config, overrides.attention_backends_of(config)[0])
     cause = cause or _first_set(server_args, [*known.PREFILL_FLAGS, *known.UNMEASURED_FLAGS])
-    if not cause and prefill_graph_backend(config, model) == Backend.DISABLED:
+    graphless = prefill_graph_backend(config, model) == Backend.DISABLED
+    if not cause and graphless and not config.speculative_algorithm:  # whose pieces are large
         cause = "without a prefill graph it is slower than stock"
     return cause and f"{cause}, so {opt_in(MIXED)}"
 
@@ -69,7 +70,7 @@ def why_not_mixed_resolved(server_args: Any) -> str | None:
 
 def why_not_attention(server_args: Any) -> str | None:
     config, model = overrides.resolving_view(server_args), overrides.model_config_of(server_args)
-    if reason := _why_off(ATTENTION, config) or _stock_flag(server_args) or _other_family(model):
+    if reason := _why_off(ATTENTION, config) or _stock_flag(server_args):
         return reason
     if torch.version.hip:
         return "it has not run on ROCm"
@@ -79,8 +80,11 @@ def why_not_attention(server_args: Any) -> str | None:
         return "SGLANG_ENABLE_METADATA_GLUE_GRAPH would freeze which rows share"
     if has_linear_layers(model) and is_blackwell():
         return "on Blackwell, SGLang pairs linear layers only with its own attention"
-    chosen = list(BACKEND_FLAGS[config.device == "cpu" :])  # our CPU platform fills in the first
-    return _first_set(server_args, chosen) or flags.first_set(config, _OTHER_ATTENTION_FLAGS)
+    reason = _first_set(server_args, BACKEND_FLAGS)
+    if (reason := reason or flags.first_set(config, _OTHER_ATTENTION_FLAGS)) or ATTENTION.asked_for:
+        return reason
+    cause = _other_family(model) or _why_untried(config, config.attention_backend)
+    return cause and f"{cause}, so {opt_in(ATTENTION)}"
 
 
 def why_not_attention_resolved(server_args: Any) -> str | None:
@@ -95,6 +99,11 @@ def why_not_shared(config: Any) -> str | None:
     if config.pp_size > 1:
         return "--pp-size is above 1"
     return flags.first_set(config, _UNSHARED_FLAGS)
+
+
+def why_no_read_once(server_args: Any) -> str | None:
+    reason = why_not_attention_resolved(server_args)
+    return reason and f"it needs our attention: {reason}"
 
 
 def why_no_runs(server_args: Any) -> str | None:

@@ -3,12 +3,14 @@
 import copy
 from typing import Any
 
+import numpy as np
 import torch
 from sglang.srt.mem_cache import allocation
 from sglang.srt.mem_cache.capacity import check_decode_capacity
 from sglang.srt.model_executor.forward_batch_info import ForwardMode
 
 from sglang_mm_resident._engine.plan import Plan
+from sglang_mm_resident._srt.steps import counters
 
 
 def room(req: Any) -> int:
@@ -20,21 +22,38 @@ def room(req: Any) -> int:
     return req.sampling_params.max_new_tokens - launched
 
 
-def fit(batch: Any, plan: Plan) -> bool:
+def plan_for(batch: Any, reqs: list[Any], steps: int) -> Plan | None:
+    """That many steps after the booked one. None if no row wants one, or the cache is full."""
+    rows = np.array([(r.kv.req_pool_idx, r.kv.kv_committed_len, room(r)) for r in reqs]).T
+    if not (counts := rows[2].clip(0, steps)).any():
+        return None
+    plan = Plan(rows[0], rows[1], counts, batch.seq_lens.device)
+    if not _fits(batch, plan):
+        counters.SINGLE_STEPS.add("memory")
+        return None
+    return plan
+
+
+def _fits(batch: Any, plan: Plan) -> bool:
     allocator = batch.token_to_kv_pool_allocator
     tokens = plan.pages_needed(allocator.page_size) * allocator.page_size
     return check_decode_capacity(batch.tree_cache, allocator, num_tokens=tokens)
 
 
-def extend(scheduler: Any, batch: Any, plan: Plan) -> tuple[Any, torch.Tensor]:
-    """Moves `batch` to the end of the run. Returns its rows as a decode batch, and their slots."""
+def extend(scheduler: Any, batch: Any, plan: Plan, gap: slice) -> tuple[Any, torch.Tensor]:
+    """Moves `batch` to the end of the run, but for its rows in `gap`.
+
+    Returns the others as a decode batch, and their new slots.
+    """
     rows = copy.copy(batch)
     added = plan.rows[2]
     counts = torch.from_numpy(plan.counts)
-    if len(plan.counts) < len(batch.reqs):
-        gap = batch.reqs.index(batch.chunked_req)
-        rows.filter_batch(keep_indices=[i for i in range(len(batch.reqs)) if i != gap])
-        added, counts = (torch.cat([x[:gap], x.new_zeros(1), x[gap:]]) for x in (added, counts))
+    if skipped := len(batch.reqs[gap]):
+        rows.filter_batch(keep_indices=[*range(gap.start), *range(gap.stop, len(batch.reqs))])
+        added, counts = (
+            torch.cat([x[: gap.start], x.new_zeros(skipped), x[gap.start :]])
+            for x in (added, counts)
+        )
     # New tensors, as the step in flight reads the old ones.
     batch.seq_lens, batch.seq_lens_cpu = batch.seq_lens + added, batch.seq_lens_cpu + counts
     batch.orig_seq_lens, batch.seq_lens_sum = batch.orig_seq_lens + added.int(), None

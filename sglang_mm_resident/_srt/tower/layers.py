@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from sglang.srt.distributed.parallel_state import graph_capture
 from sglang.srt.layers.activation import QuickGELU, SiluAndMul
 from sglang.srt.layers.attention.vision import VisionAttentionMetadata
 from sglang.srt.layers.linear import LinearBase
@@ -32,7 +33,9 @@ def _activation_name(module: Any) -> str | None:
 
 def takes_our_attention(attention: Any) -> bool:
     """FlashAttention stays wherever it runs."""
-    return attention.qkv_backend_name in ("triton_attn", "sdpa") and ATTENTION.on
+    by_default = ATTENTION.on and torch.cuda.is_available() and not torch.version.hip
+    plain = attention.qkv_backend_name in ("triton_attn", "sdpa")
+    return plain and (by_default or ATTENTION.asked_for)
 
 
 def _attend(attention: Any, qkv: torch.Tensor, bounds: torch.Tensor, longest: int) -> torch.Tensor:
@@ -49,4 +52,4 @@ def _attend(attention: Any, qkv: torch.Tensor, bounds: torch.Tensor, longest: in
     )
 
 
-LAYERS = Layers(_is_plain, _activation_name, _attend)
+LAYERS = Layers(_is_plain, _activation_name, _attend, graph_capture)

@@ -7,7 +7,7 @@ from sglang.srt.environ import envs
 from sglang.srt.layers.layernorm import RMSNorm
 from sglang.srt.layers.linear import LinearBase
 from sglang.srt.model_executor.cuda_graph_config import cuda_graph_fully_disabled
-from sglang.srt.runtime_context import get_disagg, get_exec
+from sglang.srt.runtime_context import get_disagg, get_exec, get_parallel
 
 from sglang_mm_resident._srt.tower.layers import LAYERS, takes_our_attention
 from sglang_mm_resident._switches import TOWER
@@ -67,14 +67,18 @@ def why_no_graphs(parts: Parts) -> str | None:
     attention, device = parts.blocks[0].attention, parts.convolution.weight.device
     if reason := why_no_graphs_on_this_server(device.type):
         return reason
-    if torch.cuda.mem_get_info(device)[0] < _FREE_BYTES_FOR_GRAPHS:
+    free, ranks = torch.tensor(torch.cuda.mem_get_info(device)[0], device="cpu"), get_parallel()
+    if attention.tp_size > 1:
+        if ranks.pp_size > 1 or ranks.attn_tp_size != ranks.tp_size:
+            return "ranks that share the model run different steps"
+        # Graphs pad, so either every rank has them or none does.
+        torch.distributed.all_reduce(free, torch.distributed.ReduceOp.MIN, ranks.tp_group.cpu_group)
+    if free < _FREE_BYTES_FOR_GRAPHS:
         return f"less than {_FREE_BYTES_FOR_GRAPHS >> 30} GiB is free beside the KV cache"
     if attention.qkv_backend_name != "fa3" and not takes_our_attention(attention):
-        return "they need the fa3 attention backend"
+        return "they need the fa3 attention backend, or ours"
     modules = [module for root in parts.modules for module in root.modules()]
     layers = [module for module in modules if isinstance(module, LinearBase)]
     if not all(map(LAYERS.is_plain, layers)) or any(hasattr(m, "base_layer") for m in modules):
         return "the tower is quantised or has LoRA layers"
-    if not all(map(LAYERS.is_whole, layers)):
-        return "ranks share the tower, and our graphs do not capture their collectives"
     return None

@@ -26,7 +26,7 @@ class Forward:
     """Queues the same work for all tables of one size, and never reads the device."""
 
     def __init__(self, parts: Parts, layers: Layers) -> None:
-        self.parts, self._attend = parts, layers.attend
+        self.parts, self.layers = parts, layers
         weight, attention = parts.convolution.weight, parts.blocks[0].attention
         self.device, self.dtype, self.patch_width = weight.device, weight.dtype, weight[0].numel()
         self.heads, self.size = attention.num_attention_heads_per_partition, attention.head_size
@@ -37,6 +37,7 @@ class Forward:
             for layer in (block.attention.proj, halves.last)
         ]
         direct = all(map(layers.is_whole, adding)) and len({x.bias is None for x in adding}) == 1
+        self.split = attention.tp_size > 1  # over ranks
         self._residual = partial(DirectResidual, layers=adding) if direct else Residual
         steps = torch.arange(0, self.size, 4, dtype=torch.float64, device="cpu")
         self._frequencies = (_ROTARY_BASE ** -(steps / self.size)).float().to(self.device)
@@ -76,7 +77,7 @@ class Forward:
             eps = parts.head_norm_eps
             norm = () if eps is None else (attention.q_norm.weight, attention.k_norm.weight, eps)
             _vision_rotary.vision_rotary(qkv, cos_sin, *norm)
-            mixed = self._attend(attention, qkv, tables.frame_bounds, tables.longest_frame)
+            mixed = self.layers.attend(attention, qkv, tables.frame_bounds, tables.longest_frame)
         x.add(attention.proj, mixed.flatten(1))
         x.add(halves.last, halves.hidden(x.normed(norm2)))
 

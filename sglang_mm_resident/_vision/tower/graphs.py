@@ -3,6 +3,7 @@
 import bisect
 import functools
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import NamedTuple
 
 import torch
@@ -21,18 +22,18 @@ class Recorder:
     """Unlike `torch.cuda.graph`, does not collect garbage and empty the allocator each time."""
 
     def __init__(self, device: torch.device) -> None:
-        self._stream, self._pool = torch.cuda.Stream(device), torch.cuda.graph_pool_handle()
+        self.stream, self._pool = torch.cuda.Stream(device), torch.cuda.graph_pool_handle()
 
     def run(self, work: Callable[[], list[torch.Tensor]]) -> list[torch.Tensor]:
-        self._stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(self._stream):
+        self.stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self.stream):
             result = work()
-        self._stream.synchronize()
+        self.stream.synchronize()
         return result
 
     def record(self, work: Callable[[], None]) -> Callable[[], None]:
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.stream(self._stream):
+        with torch.cuda.stream(self.stream):
             graph.capture_begin(self._pool, capture_error_mode="thread_local")
             try:
                 work()
@@ -50,6 +51,8 @@ class _Graph(NamedTuple):
 
 class Graphs:
     """All share one memory pool and one set of buffers, so only the last result is whole."""
+
+    _graphs: dict[Room, _Graph]
 
     def __init__(self, forward: Forward) -> None:
         self._forward = forward
@@ -115,14 +118,16 @@ class Graphs:
         return graph.levels
 
     def release(self) -> None:
-        self._graphs: dict[Room, _Graph] = {}
+        """Ranks register each other's graph buffers for good, so those stay."""
+        if not self._forward.split:
+            self._graphs = {}
 
     def _addresses(self) -> list[int]:
         return [owned[name].data_ptr() for owned, name in self._weights]
 
     def _capture(self) -> None:
         forward, device, tiling = self._forward, self._forward.device, self._forward.parts.tiling
-        self.release()
+        self._graphs = {}
         blank = functools.partial(build, tiling, ((tiling.merge,) * 2,), device=device)
         smallest, buffer = blank(self._rooms[0]), blank(self._rooms[-1]).buffer
         blanks = [blank(room, into=buffer) for room in self._rooms]
@@ -132,11 +137,13 @@ class Graphs:
         # Libraries set themselves up at a stream's first use, which a capture cannot hold.
         first = recorder.run(lambda: forward(patches[: self._rooms[0].rows], smallest))
         results = [level.new_empty(SIZES[-1], level.shape[1]) for level in first]
-        # The largest goes first, so that the others fit in the memory that it took.
-        for room, cells, tables in reversed(list(zip(self._rooms, SIZES, blanks, strict=True))):
-            inputs, levels = patches[: room.rows], [result[:cells] for result in results]
-            replay = recorder.record(functools.partial(self._encode, inputs, tables, levels))
-            self._graphs[room] = _Graph(replay, inputs, tables, levels)
+        sizes = list(zip(self._rooms, SIZES, blanks, strict=True))
+        with forward.layers.capturing_ranks(recorder.stream) if forward.split else nullcontext():
+            # The largest goes first, so that the others fit in the memory that it took.
+            for room, cells, tables in reversed(sizes):
+                inputs, levels = patches[: room.rows], [result[:cells] for result in results]
+                replay = recorder.record(functools.partial(self._encode, inputs, tables, levels))
+                self._graphs[room] = _Graph(replay, inputs, tables, levels)
         self._captured_addresses = self._addresses()
 
     def _encode(self, patches: torch.Tensor, tables: Tables, levels: list[torch.Tensor]) -> None:

@@ -1,6 +1,7 @@
 """What a kind of tower declares. Every layer is one of SGLang's own modules."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -54,6 +55,8 @@ class Layers(NamedTuple):
     activation_name: Callable[[Any], str | None]
     # Takes a block's attention, the packed qkv, the frames' bounds and the longest frame.
     attend: Callable[[Any, torch.Tensor, torch.Tensor, int], torch.Tensor]
+    # Takes a stream. Within it, a graph on that stream may hold the ranks' collectives.
+    capturing_ranks: Callable[[Any], AbstractContextManager[Any]] = nullcontext
 
     def is_whole(self, layer: Any) -> bool:
         """It is plain, and this rank holds all of it."""

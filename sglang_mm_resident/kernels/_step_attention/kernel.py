@@ -6,7 +6,7 @@ Decode rows wait for memory and prompts for the tensor cores, so one launch over
 import triton
 import triton.language as tl
 
-from sglang_mm_resident.kernels._shared_attention.kernel import attend
+from sglang_mm_resident.kernels._step_attention.attend import attend
 from sglang_mm_resident.kernels._step_attention.tiles import TILE_FIELDS
 
 
@@ -69,12 +69,16 @@ def tiles_kernel(  # type: ignore[no-untyped-def]
             )  # fmt: skip
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["tokens"])
 def join_kernel(  # type: ignore[no-untyped-def]
-    out, counts, joins, first_parts, parts, log_weights,
+    out, counts, joins, first_parts, parts, log_weights, tokens,
     HEADS: tl.constexpr, SIZE: tl.constexpr, PARTS: tl.constexpr,
 ):  # fmt: skip
     lane = tl.arange(0, SIZE)
+    # A graph's padding goes on through routers and quantisers, so it must be finite.
+    padding = tl.load(counts + 2) * HEADS
+    for idle in range(padding + tl.program_id(0), tokens * HEADS, tl.num_programs(0)):
+        tl.store(out + idle * SIZE + lane, 0.0)
     for work in range(tl.program_id(0), tl.load(counts + 1) * HEADS, tl.num_programs(0)):
         record, head = joins + work // HEADS * 2, work % HEADS
         token, count = tl.load(record).to(tl.int64), tl.load(record + 1)

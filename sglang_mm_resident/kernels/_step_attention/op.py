@@ -7,11 +7,12 @@ import triton
 
 from sglang_mm_resident.kernels._backend import uses_triton
 from sglang_mm_resident.kernels._chip import Chip, chip_of
-from sglang_mm_resident.kernels._shared_attention.plan import Tiling
 from sglang_mm_resident.kernels._step_attention.kernel import join_kernel, tiles_kernel
+from sglang_mm_resident.kernels._step_attention.plan import Tiling
 from sglang_mm_resident.kernels._step_attention.step import Step, most_parts, most_tiles
 from sglang_mm_resident.kernels._step_attention.twin import step_attention_twin
 
+HEAD_SIZES, LARGEST_GROUP = (32, 64, 128, 256), 32
 CACHE_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2)  # or that of the queries
 _PARTS = 16  # that a program joins at a time
 
@@ -19,7 +20,7 @@ _PARTS = 16  # that a program joins at a time
 def tiling_for(heads: int, kv_heads: int, head_size: int, chip: Chip) -> Tiling:
     """A block of keys is as large as leaves room for two programs on a multiprocessor."""
     keys = 64 if head_size <= 128 and chip.has_large_shared_memory else 32
-    return Tiling(heads, kv_heads, head_size, 2 * chip.multiprocessors, keys=keys, tail_keys=keys)
+    return Tiling(heads, kv_heads, head_size, 2 * chip.multiprocessors, keys=keys, narrow_keys=keys)
 
 
 def step_attention(
@@ -33,10 +34,10 @@ def step_attention(
 ) -> None:
     """Writes each token's attention over its row's keys, up to its own. `step` has been `cut`.
 
-    `out` and `q` are (tokens, heads, head_size), and any tokens beyond the rows' are left alone.
+    `out` and `q` are (tokens, heads, head_size), and any tokens beyond the rows' are zeroed.
     `k` and `v` are (pages, page_size, kv_heads, head_size).
     """
-    tiling, rows, tokens = step.tiling, len(step.lengths), len(q)
+    tiling, rows, tokens = step.tiling, step.most_rows, len(q)
     heads, kv_heads, size = tiling.heads, tiling.kv_heads, tiling.head_size
     if not q.shape == out.shape == (tokens, heads, size) or tokens > len(step.first_parts):
         raise ValueError(f"q and out must be at most {len(step.first_parts)} x {heads} x {size}")
@@ -63,10 +64,10 @@ def step_attention(
         *(step.pages.stride(0), q.stride(0), scale * math.log2(math.e), value_scale),
         *(kv_heads, group, size, step.page_size),
         *(k.stride(0), k.stride(1) if step.page_size > 1 else 0, k.stride(2)),
-        *(max(16, triton.next_power_of_2(group)), tiling.tail_keys, tiling.tail_stages),
+        *(max(16, triton.next_power_of_2(group)), tiling.narrow_keys, tiling.narrow_stages),
         *(tiling.queries, tiling.keys, tiling.stages),
         num_warps=tiling.warps,
     )
     join_kernel[(min(tokens * heads, 4 * tiling.programs),)](
-        out, step.counts, step.joins, *scratch, heads, size, _PARTS, num_warps=2
+        out, step.counts, step.joins, *scratch, tokens, heads, size, _PARTS, num_warps=2
     )

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from sglang_mm_resident.kernels._backend import uses_triton
-from sglang_mm_resident.kernels._shared_attention.plan import MOST_ROWS, Tiling
+from sglang_mm_resident.kernels._step_attention.plan import MOST_ROWS, Tiling
 
 NO_PLAN = 2**30  # as the first planned row
 # A tile is some tokens' queries over a range of one row's keys. Its fields: first token, tokens,
@@ -28,13 +28,14 @@ class Step:
 
     tiling: Tiling
     page_size: int
+    most_rows: int
     lengths: torch.Tensor
     new: torch.Tensor
     pages: torch.Tensor
     first_planned: torch.Tensor
     plan: torch.Tensor
     # `cut` works out the rest.
-    counts: torch.Tensor  # of tiles, and of tokens to join
+    counts: torch.Tensor  # of tiles, of tokens to join, and of all tokens
     tiles: torch.Tensor
     ranked: torch.Tensor  # the plan's tokens, by rank
     first_parts: torch.Tensor  # of each token
@@ -51,12 +52,19 @@ class Step:
 
         described = ints(rows), ints(rows), ints(rows, triton.cdiv(keys, page_size)), ints(1), plan
         tiles = ints(most_tiles(tiling, rows, tokens), TILE_FIELDS)
-        cut = ints(2), tiles, ints(MOST_ROWS), ints(tokens), ints(tokens, 2)
-        return cls(tiling, page_size, *described, *cut)
+        cut = ints(3), tiles, ints(MOST_ROWS), ints(tokens), ints(tokens, 2)
+        return cls(tiling, page_size, rows, *described, *cut)
+
+    def holds(self, rows: int, tokens: int) -> bool:
+        return rows <= self.most_rows and tokens <= len(self.first_parts)
 
     def first(self, rows: int) -> "Step":
         fields = {name: getattr(self, name)[:rows] for name in ("lengths", "new", "pages")}
         return dataclasses.replace(self, **fields)
+
+    def take(self, lengths: torch.Tensor, new: torch.Tensor) -> None:
+        """Moves the first rows to another piece of the keys that were loaded."""
+        self.lengths[: len(new)], self.new[: len(new)] = lengths, new
 
     def load(
         self,

@@ -7,16 +7,12 @@ import triton
 import triton.language as tl
 
 from sglang_mm_resident.kernels._backend import uses_triton
-from sglang_mm_resident.kernels._shared_attention import plan
-from sglang_mm_resident.kernels._shared_attention.kernel import (
-    ROW_FIELDS,
-    ROWS_AT,
-    TASK_FIELDS,
-    TASKS_AT,
-)
+from sglang_mm_resident.kernels._step_attention import plan
 from sglang_mm_resident.kernels._step_attention import step as layout
 
 TILE_FIELDS, _MOST_ROWS = tl.constexpr(layout.TILE_FIELDS), tl.constexpr(plan.MOST_ROWS)
+ROWS_AT, ROW_FIELDS = tl.constexpr(plan.ROWS_AT), tl.constexpr(plan.ROW_FIELDS)
+TASKS_AT, TASK_FIELDS = tl.constexpr(plan.TASKS_AT), tl.constexpr(plan.TASK_FIELDS)
 _BLOCK = tl.constexpr(256)
 
 
@@ -40,7 +36,7 @@ def _read(  # type: ignore[no-untyped-def]
     tokens = tl.load(new + row, row < rows, 0)
     planned = (tokens > 0) & (row >= first_planned) & (row < first_planned + _MOST_ROWS)
     record = table + ROWS_AT + tl.where(planned, row - first_planned, 0) * ROW_FIELDS
-    start, shared = tl.load(record, planned, 0), tl.load(record + 2, planned, 0)
+    start, shared = tl.load(record, planned, 0), tl.load(record + 1, planned, 0)
     return tokens, start, tl.load(lengths + row, row < rows, 0) - start, shared
 
 
@@ -114,8 +110,9 @@ def cut_kernel(  # type: ignore[no-untyped-def]
 
     place = row - first_planned
     if (place >= 0) & (place < _MOST_ROWS):
-        of_rank = tl.load(table + ROWS_AT + place * ROW_FIELDS + 3)
+        of_rank = tl.load(table + ROWS_AT + place * ROW_FIELDS + 2)
         tl.store(ranked + place, token_at - place + of_rank)
     if row == rows - 1:
         tl.store(counts, tile_at + own_tiles)
         tl.store(counts + 1, join_at + joined)
+        tl.store(counts + 2, token_at + tokens)

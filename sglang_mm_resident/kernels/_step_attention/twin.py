@@ -2,7 +2,7 @@
 
 import torch
 
-from sglang_mm_resident.kernels._shared_attention import plan
+from sglang_mm_resident.kernels._step_attention import plan
 from sglang_mm_resident.kernels._step_attention.step import Step
 
 
@@ -27,6 +27,7 @@ def step_attention_twin(
         )
         out[first : first + count] = mixed.transpose(0, 1) * value_scale
         first += count
+    out[first:] = 0
 
 
 def _page_of_each_key(step: Step) -> list[torch.Tensor]:
@@ -35,7 +36,7 @@ def _page_of_each_key(step: Step) -> list[torch.Tensor]:
         for pages, length in zip(step.pages, step.lengths.tolist(), strict=True)
     ]
     if planned := found[int(step.first_planned) :]:
-        order = step.plan[plan.ROWS_AT : plan.TASKS_AT].view(-1, plan.ROW_FIELDS)[:, 3].tolist()
+        order = step.plan[plan.ROWS_AT : plan.TASKS_AT].view(-1, plan.ROW_FIELDS)[:, 2].tolist()
         tasks = step.plan[plan.TASKS_AT :][: int(step.plan[0]) * plan.TASK_FIELDS]
         for start, end, source, rank, count, _ in tasks.view(-1, plan.TASK_FIELDS).tolist():
             for row in order[rank : rank + count]:

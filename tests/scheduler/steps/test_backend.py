@@ -7,14 +7,16 @@ import torch
 from sglang.srt.layers.radix_attention import RadixAttention
 from sglang.srt.mem_cache.memory_pool import MHATokenToKVPool
 from sglang.srt.model_executor.forward_batch_info import ForwardBatch, ForwardMode
+from sglang.srt.runtime_context import get_exec
 
-from sglang_mm_resident._engine.sharing import Groups, Rule
+from sglang_mm_resident._engine.sharing import Rule
 from sglang_mm_resident._errors import LaunchError
 from sglang_mm_resident._srt import status
-from sglang_mm_resident._srt.steps import decoders, layers
+from sglang_mm_resident._srt.steps import backend, decoders, layers
 from sglang_mm_resident._srt.steps.backend import StepBackend
 from sglang_mm_resident.kernels import _advance, _sample
-from sglang_mm_resident.kernels._step_attention import op, step, tiles
+from sglang_mm_resident.kernels._step_attention import step, tiles
+from tests.scheduler.rig import interpret
 from tests.scheduler.steps import cpu_graphs
 from tests.scheduler.steps.test_shared import (
     OTHER_PAGE,
@@ -29,33 +31,25 @@ from tests.scheduler.steps.test_shared import (
 __all__ = ["judge"]
 
 
-def interpret(patch, really, modules=(op, step, tiles)):
-    for module in modules:
-        patch.setattr(module, "uses_triton", lambda tensor: really or tensor.is_cuda)
-
-
 @pytest.fixture
 def rig(started, monkeypatch):
     """With graphs of both kinds, each larger than most of the steps that it serves."""
     started.reset("torch", runs=True)
     evict_all(started)
-    interpret(monkeypatch, False, (op, step, tiles, _advance, _sample))
-    backend, ours = StepBackend(started.runner), started.ours
-    monkeypatch.setattr(started.runner, "attn_backend", backend)
+    for kernel in (_advance, _sample):  # slow to interpret
+        monkeypatch.setattr(kernel, "uses_triton", lambda tensor: tensor.is_cuda)
     monkeypatch.setattr(started.scheduler, "chunked_prefill_size", 2048)
-    groups = Groups(backend.tiling, Rule(0, 0), started.device)
-    for name, value in {"groups": groups, "split": None, "attends": True, "pace": None}.items():
-        monkeypatch.setattr(ours, name, value)
-    monkeypatch.setattr(ours.clock, "steps", lambda *_: 3)
-    monkeypatch.setattr(op, "step_attention", cpu_graphs.kernel(op.step_attention))
-    monkeypatch.setattr(tiles, "cut", cpu_graphs.kernel(tiles.cut))
+    monkeypatch.setattr(started.ours.groups, "rule", Rule(0, 0))
+    monkeypatch.setattr(started.ours, "pace", None)
+    monkeypatch.setattr(started.ours.clock, "steps", lambda *_: 3)
     with torch.no_grad():
-        cpu_graphs.capture_decode(started, monkeypatch, [2, 6])
-        cpu_graphs.capture_prefill(started, monkeypatch, [16, 32, 64], 6)
+        cpu_graphs.install(started, monkeypatch, [2, 6], [16, 32, 64], 6)
         for keys in started.runner.token_to_kv_pool.k_buffer:
             keys[1:] = torch.nan  # so that reading one before its step spoils the reply
         yield started
         started.clear()
+        for keys in started.runner.token_to_kv_pool.k_buffer:
+            keys.zero_()
 
 
 @pytest.fixture
@@ -82,10 +76,10 @@ def test_the_kernels_follow_a_batch_that_shares_and_changes(rig, judge, replays,
     reqs = [ask(rig, page, n, new_tokens=17 - 2 * n) for n, page in enumerate((PAGE, [], PAGE))]
     rig.until_cached(reqs)
     status.counts.clear()
-    interpret(monkeypatch, True)  # only now, since the long prompt would take a while
+    interpret(True)  # only now, since the long prompt would take a while
     reqs += [ask(rig, text("a", 13), 3, new_tokens=2), ask(rig, PAGE, 4, new_tokens=5)]
     rig.drain()
-    assert status.counts["shared.mixed.steps"] == 1 and replays.sizes[-1] == 32
+    assert status.counts["shared.mixed.replayed_steps"] == 1 and replays.sizes[-1] == 32
     assert status.counts["shared.decode.steps"] > 0 and replays.decoders == {decoders.Replayed}
     assert_right(judge, reqs)
 
@@ -116,6 +110,17 @@ def test_a_second_turn_reads_what_graphs_wrote(rig, judge, replays):
     assert_right(judge, [other, first, second])
 
 
+@pytest.mark.parametrize("tokens", [20, 70], ids=["in place of a graph", "beyond any"])
+def test_long_prompts_take_sglangs_attention_and_share_nothing(rig, judge, monkeypatch, tokens):
+    reqs = rig.until_cached([ask(rig, PAGE, n, new_tokens=24) for n in range(2)])
+    status.counts.clear()
+    monkeypatch.setattr(backend, "LONG_PAIRS", 20 * 300)
+    reqs.append(ask(rig, PAGE + text("more", tokens), 7))
+    rig.drain()
+    assert (status.counts["attention.long_steps"], status.counts["shared.mixed.steps"]) == (1, 0)
+    assert_right(judge, reqs)
+
+
 def test_steps_too_large_for_a_graph_share_too(rig, judge):
     reqs = rig.until_cached([ask(rig, PAGE, n, new_tokens=24) for n in range(7)])
     status.counts.clear()
@@ -136,20 +141,21 @@ def test_a_wrong_kernel_stops_the_launch(started, monkeypatch, broken):
 
     fault = (tiles, "cut", unplanned) if broken == "cut" else (step.Step, "load", shifted)
     monkeypatch.setattr(*fault)
+    interpret(True)
     with pytest.raises(LaunchError, match=r"step attention kernel disagrees.*ATTENTION=0"):
         StepBackend(started.runner)
 
 
 def test_a_layer_with_a_window_stops_the_launch(started, monkeypatch):
     monkeypatch.setattr(layers.of(started.runner.model)[-1], "sliding_window_size", 64)
-    with pytest.raises(LaunchError, match="cannot serve this model: a layer has a window"):
+    with pytest.raises(LaunchError, match="ATTENTION=0 here: a layer has a window"):
         StepBackend(started.runner)
 
 
 @pytest.mark.parametrize("cache", [torch.float8_e4m3fn, torch.bfloat16])
 def test_a_checkpoints_scales_are_undone_only_where_they_were_applied(started, monkeypatch, cache):
     device, dtype, tokens = started.device, torch.bfloat16, 9
-    interpret(monkeypatch, False)
+    interpret(False)
     layer = RadixAttention(4, 64, 64**-0.5, 2, layer_id=0)
     layer.k_scale_float, layer.v_scale_float = 0.25, 4.0
     layer.k_scale, layer.v_scale = torch.tensor([0.25, 4.0], device=device)
@@ -157,7 +163,8 @@ def test_a_checkpoints_scales_are_undone_only_where_they_were_applied(started, m
     slots = torch.arange(1, tokens + 1, device=device)
     table = SimpleNamespace(req_to_token=slots[None].int())
     parts = {"model": layer, "token_to_kv_pool": pool, "req_to_token_pool": table}
-    backend = StepBackend(SimpleNamespace(**parts, runner_ids=None, page_size=1, dtype=dtype))
+    with get_exec().kernel.override(attention_backend="triton"):  # which gets no long prompts
+        ours = StepBackend(SimpleNamespace(**parts, runner_ids=None, page_size=1, dtype=dtype))
     row, length = slots.new_zeros(1), slots[-1:]
     batch = ForwardBatch(ForwardMode.EXTEND, 1, slots, row, length, slots, tokens)
     batch.seq_lens_cpu, batch.extend_seq_lens = length.cpu(), length
@@ -167,8 +174,8 @@ def test_a_checkpoints_scales_are_undone_only_where_they_were_applied(started, m
     right = torch.nn.functional.scaled_dot_product_attention(
         *(each.double().transpose(0, 1) for each in (q, k, v)), is_causal=True, enable_gqa=True
     )
-    backend.init_forward_metadata(batch)
-    got = backend.forward(*(each.to(device, dtype) for each in (q, k, v)), layer, batch)
+    ours.init_forward_metadata(batch)
+    got = ours.forward(*(each.to(device, dtype) for each in (q, k, v)), layer, batch)
     torch.testing.assert_close(
         got.cpu().double(), right.transpose(0, 1).flatten(1), atol=0.01, rtol=0
     )

@@ -18,13 +18,16 @@ from sglang.srt.server_args import ServerArgs, prepare_server_args
 
 from bench.harness import checkpoint
 from sglang_mm_resident._engine import sizes
+from sglang_mm_resident._features import opt_in
 from sglang_mm_resident._srt import known
 from sglang_mm_resident._srt.steps import rules, settings
 from tests.scheduler.conftest import DEVICE_FLAGS
 
 
 @pytest.fixture
-def resolve(started):
+def resolve(started, monkeypatch):
+    monkeypatch.setenv(settings.ATTENTION.variable, "0")
+
     def run(*flags, **machine):
         """`machine` stands for what SGLang would have found out before our turn."""
         model = started.runner.model_config.model_path
@@ -57,7 +60,7 @@ def test_the_switch_needs_no_flag(resolve, shape):
     assert (config.enable_mixed_chunk, config.prefill_decode_interval) == (True, 0)
     assert (config.chunked_prefill_size, settings.step_limits(args)[0]) == (8192, 1536)
     assert (graphs.backend, graphs.full_prefill_max_req) == ("full", 256)
-    assert graphs.bs == [8, 16, 32, *range(64, 1537, 64)]
+    assert graphs.bs == [8, 16, *range(32, 256, 32), *range(256, 1537, 64)]
 
 
 @pytest.mark.parametrize(
@@ -90,14 +93,7 @@ def test_elsewhere_steps_are_mixed_only_if_sglang_has_a_graph_for_them(
 @pytest.fixture
 def with_our_attention(resolve, monkeypatch):
     monkeypatch.delenv(settings.MIXED.variable)
-    monkeypatch.setenv(settings.ATTENTION.variable, "1")
-    first_set = rules._first_set
-
-    def typed(args, flags):
-        """The CPU's platform has filled in the plain flag, which a GPU's user would not."""
-        return first_set(args, [flag for flag in flags if flag != "attention_backend"])
-
-    monkeypatch.setattr(rules, "_first_set", typed)
+    monkeypatch.delenv(settings.ATTENTION.variable)
     return resolve
 
 
@@ -124,6 +120,7 @@ def test_our_attention_has_full_graphs_whatever_sglang_chose(with_our_attention,
         ([], {"speculative_algorithm": "NGRAM"}, "--speculative-algorithm is set"),
         ([], {"enable_deterministic_inference": True}, "--enable-deterministic-inference is set"),
         ([], {"kv_cache_dtype": "nvfp4"}, "the KV cache is nvfp4"),
+        ([], {"device": "cpu"}, f"the server has no CUDA graphs, so {opt_in(settings.ATTENTION)}"),
     ],
 )
 def test_our_attention_says_why_it_stays_out(with_our_attention, flags, machine, reason):
@@ -197,7 +194,21 @@ def test_only_a_backend_that_sglang_chose_is_replaced(resolve, flags, decode):
     assert config.decode_attention_backend == decode
 
 
-def test_speculation_takes_turns_and_never_mixes(resolve):
+@pytest.mark.parametrize(("name", "step"), [("qwen3-vl-8b", 192), ("qwen3-vl-2b", 0)])
+def test_only_a_large_models_prompts_are_spread(with_our_attention, shape, name, step):
+    assert settings.small_step(with_our_attention("--model-path", shape(name))[0]) == step
+
+
+def test_lora_has_mixed_steps_by_default(with_our_attention):
+    args, config = with_our_attention(
+        "--enable-lora", "--max-lora-rank=8", "--lora-target-modules=all"
+    )
+    assert config.enable_mixed_chunk and config.cuda_graph_config.prefill.backend == "full"
+    assert rules.why_no_runs(args) == "--enable-lora is set"
+
+
+def test_speculation_takes_turns_and_never_mixes(resolve, monkeypatch):
+    monkeypatch.delenv(settings.MIXED.variable)
     args, config = resolve(speculative_algorithm="EAGLE3")
     assert rules.why_not_mixed_resolved(args) is None and not config.enable_mixed_chunk
 

@@ -11,7 +11,6 @@ from sglang_mm_resident._engine.sharing import Rule
 from sglang_mm_resident._srt import status
 from sglang_mm_resident._srt.steps import decoders
 from sglang_mm_resident.kernels import _advance, _sample
-from sglang_mm_resident.kernels._shared_attention import op
 from tests.scheduler.formula import Grid
 from tests.scheduler.steps import cpu_graphs
 from tests.scheduler.steps.test_shared import PAGE, ask, assert_right, evict_all, judge, text
@@ -25,7 +24,7 @@ def rig(started, monkeypatch):
     started.reset("torch", runs=True)
     evict_all(started)
     monkeypatch.setattr(started.ours.clock, "steps", lambda *_: K)
-    for kernel in (_advance, _sample, op):  # slow to interpret
+    for kernel in (_advance, _sample):  # slow to interpret
         monkeypatch.setattr(kernel, "uses_triton", lambda tensor: tensor.is_cuda)
     with torch.no_grad():
         yield started
@@ -34,7 +33,6 @@ def rig(started, monkeypatch):
 
 @pytest.fixture(params=["forwarded", "replayed"])
 def either(rig, request, monkeypatch):
-    """A GPU has its own graphs."""
     chosen, choose = set(), decoders.choose
 
     def spy(*args):
@@ -44,8 +42,8 @@ def either(rig, request, monkeypatch):
     monkeypatch.setattr(decoders, "choose", spy)
     if request.param == "forwarded":
         monkeypatch.setattr(decoders, "Replayed", decoders.Forwarded)
-    elif rig.device.type == "cpu":
-        cpu_graphs.install_decode(rig, monkeypatch, [2, 12])
+    else:
+        cpu_graphs.install(rig, monkeypatch, [2, 12])
     yield rig
     rig.clear()
     assert {kind.__name__.lower() for kind in chosen} == {request.param}
@@ -216,8 +214,12 @@ def test_nothing_past_a_stop_misleads_a_later_hit(either, judge):
 
 
 def test_any_schedule_gives_the_right_tokens_and_leaks_no_slot(either, judge):
+    any_schedule(either, judge, random.Random(0))
+
+
+def any_schedule(either, judge, draw):
     """SGLang checks its pools whenever it is idle."""
-    draw, reqs, aborted = random.Random(0), [], set()
+    reqs, aborted = [], set()
     for _ in range(70):
         live = [req for req in reqs if not req.finished()]
         (action,) = draw.choices(("admit", "turn", "retract", "abort", "step"), (6, 2, 2, 2, 9))

@@ -9,10 +9,8 @@ from sglang.srt.mem_cache.base_prefix_cache import EvictParams
 
 from bench.harness.judge import Judge
 from sglang_mm_resident._engine.sharing import Rule
-from sglang_mm_resident._errors import LaunchError
 from sglang_mm_resident._srt import status
-from sglang_mm_resident._srt.steps import check, graphs, leaders, media_end, mixed_graphs
-from sglang_mm_resident.kernels._shared_attention import op
+from sglang_mm_resident._srt.steps import leaders, media_end
 
 
 def text(seed, length):
@@ -32,7 +30,6 @@ def rig(started, monkeypatch):
     started.reset("torch")
     evict_all(started)
     monkeypatch.setattr(started.scheduler, "chunked_prefill_size", 2048)
-    monkeypatch.setattr(op, "uses_triton", lambda tensor: tensor.is_cuda)  # slow to interpret
     with torch.no_grad():
         yield started
 
@@ -205,20 +202,3 @@ class TestReadOnce:
         for seed, life in enumerate((9, 9, 5)):
             ask(rig, PAGE, seed, new_tokens=life)
         assert set(self.spared_by_step(rig)) == {600, 0}
-
-    def test_a_wrong_kernel_stops_the_launch(self, rig, monkeypatch):
-        monkeypatch.setattr(op, "shared_attention", lambda out, q, *rest: out.copy_(q))
-        with pytest.raises(LaunchError, match="SGLANG_MM_RESIDENT_SHARED=0"):
-            check.check(rig.ours.groups.tiling, 1, torch.float32, rig.device)
-
-    def test_a_kernel_that_ignores_its_window_stops_the_launch(self, rig, monkeypatch):
-        right = op.shared_attention
-        monkeypatch.setattr(op, "shared_attention", lambda *args: len(args) > 9 or right(*args))
-        with pytest.raises(LaunchError, match="in a mixed step"):
-            check.check(rig.ours.groups.tiling, 1, torch.float32, rig.device)
-
-    def test_few_sizes_get_a_second_graph(self):
-        assert graphs.sizes_among([1, 2, 4, 8, 12, 16, 24, 32, 40]) == [8, 16, 32, 40]
-        assert graphs.sizes_among([6, 256, 1024]) == [256]
-        assert mixed_graphs.sizes_among(range(64, 1537, 64)) == [128, 256, 640, 1536]
-        assert mixed_graphs.sizes_among([8, 192, 320]) == [192, 320]

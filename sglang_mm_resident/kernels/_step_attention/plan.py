@@ -1,4 +1,4 @@
-"""Cuts a batch's keys into tasks, on the host. A plan holds for as long as its rows only grow.
+"""Cuts the keys that rows share into tasks, on the host. A plan holds while its rows only grow.
 
 A span is a range of keys that some rows share. A task is a piece of one span for one tile of
 those rows, and leaves each of them a part. What no task covers is the row's tail.
@@ -14,12 +14,11 @@ import numpy as np
 MOST_ROWS = 512
 SHORTEST_SPAN = 256
 # A table is these, in int32: the count of tasks, a record for each row, and one for each task.
-ROWS_AT, ROW_FIELDS = 4, 4  # where its tail starts, first part, parts, and the row of this rank
+ROWS_AT, ROW_FIELDS = 4, 3  # where its tail starts, its parts, and the row of this rank
 TASKS_AT = ROWS_AT + MOST_ROWS * ROW_FIELDS
 TASK_FIELDS = 6  # start, end, whose pages, first rank, rows, and which of their parts
 
 _MOST_LEVELS = 4
-_SHORT_TAIL = 512
 
 
 @dataclass(frozen=True)
@@ -32,8 +31,8 @@ class Tiling:
     keys: int = 64
     warps: int = 4
     stages: int = 3
-    tail_keys: int = 64
-    tail_stages: int = 5
+    narrow_keys: int = 64  # for a tile of one decode row
+    narrow_stages: int = 5
 
     @property
     def tile_rows(self) -> int:
@@ -49,7 +48,7 @@ class Tiling:
         return 2 * self.kv_heads * self.head_size * itemsize
 
     def most_parts(self, rows: int) -> int:
-        return 2 * (_MOST_LEVELS + 1) * rows + self.wave * min(self.tile_rows, rows)
+        return 2 * _MOST_LEVELS * rows + self.wave * min(self.tile_rows, rows)
 
     @property
     def table_size(self) -> int:
@@ -88,27 +87,15 @@ def keys_spared(spans: Sequence[Span], tiling: Tiling) -> int:
     return sum((s.last - s.first - _tiles(s, tiling)) * (s.end - s.start) for s in spans)
 
 
-def table(
-    order: Sequence[int], lengths: Sequence[int], shared: Sequence[Span], tiling: Tiling
-) -> np.ndarray:
-    """`order` lists the rows by rank. Each has at least `lengths[row]` keys, and one of its own."""
-    tails = np.zeros(len(order), np.int32)
-    for span in shared:
-        tails[span.first : span.last] = span.end
-    own = np.array([lengths[row] for row in order]) - tails
-    # One program reads a whole tail, so a tail far above its share of the work becomes a span too.
-    longest = max(_SHORT_TAIL, 2 * int(own.sum()) // tiling.wave)
-    spans = list(shared)
-    for rank in np.flatnonzero(own > longest).tolist():
-        spans.append(Span(rank, rank + 1, int(tails[rank]), lengths[order[rank]] - 1))
-        tails[rank] = spans[-1].end
-
+def table(order: Sequence[int], spans: Sequence[Span], tiling: Tiling) -> np.ndarray:
+    """`order` lists the rows by rank. Each has at least one key of its own."""
     size = _task_size(spans, len(order), tiling)
-    parts = np.zeros(len(order), np.int32)
+    tails, parts = np.zeros((2, len(order)), np.int32)
     tasks = []
     for first, last, start, end in spans:
         pieces = list(enumerate(range(start, end, size), int(parts[first])))
         parts[first:last] += len(pieces)
+        tails[first:last] = end
         tasks += [
             (at, min(at + size, end), order[first], rank, min(tiling.tile_rows, last - rank), part)
             for part, at in pieces
@@ -118,8 +105,8 @@ def table(
     packed = np.zeros(TASKS_AT + TASK_FIELDS * len(tasks), np.int32)
     packed[0] = len(tasks)
     rows = packed[ROWS_AT:TASKS_AT].reshape(-1, ROW_FIELDS)
-    rows[list(order), :3] = np.stack([tails, parts.cumsum() - parts, parts], 1)
-    rows[: len(order), 3] = order
+    rows[list(order), :2] = np.stack([tails, parts], 1)
+    rows[: len(order), 2] = order
     packed[TASKS_AT:] = np.ravel(tasks)
     return packed
 

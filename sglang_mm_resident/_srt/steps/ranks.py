@@ -1,0 +1,14 @@
+"""Tensor-parallel ranks must take the same steps."""
+
+import torch
+from sglang.srt.runtime_context import get_parallel
+
+
+def agreed(steps: int) -> int:
+    """Each rank has its own clock, so the first one's decides."""
+    ranks = get_parallel().tp_group
+    if ranks.world_size == 1:
+        return steps
+    shared = torch.tensor([steps], device="cpu")
+    torch.distributed.broadcast(shared, ranks.ranks[0], ranks.cpu_group)
+    return int(shared)
