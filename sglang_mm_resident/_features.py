@@ -3,33 +3,24 @@
 from typing import Literal, NamedTuple
 
 from sglang_mm_resident import _switches
+from sglang_mm_resident._excuses import Excuse
 from sglang_mm_resident._srt.known import STOCK_FIELDS
 from sglang_mm_resident._switches import Switch
 
-# The rules put these words in the reasons that a sound launch may give.
-NEEDS_SGLANG_1 = "needs SGLang 1.0.1"
-OWN_KERNEL = "has its own fused kernel"
-NO_MROPE = "does not use MRoPE"
-IGNORES_DELTA = "ignores the delta on purpose"
-OWN_ROTATION = "uses SGLang's MRoPE module"
-# Either feature's reason may show that the model is of no family that we serve on this SGLang.
+# Either feature's excuse may show that the model is of no family that we serve on this SGLang.
 OTHER_FAMILY = {
-    "media": ("takes no media", "is not a family that we know", NEEDS_SGLANG_1),
-    "mixed": ("is not one of our model families",),
+    "media": (Excuse.NO_MEDIA, Excuse.OTHER_FAMILY, Excuse.NEEDS_SGLANG_1),
+    "mixed": (Excuse.OTHER_FAMILY,),
 }
-
-
-def opt_in(switch: Switch) -> str:
-    return f"it takes {switch.variable}=1"
 
 
 class Feature(NamedTuple):
     name: str
     # It should serve if this is 1, and need not if it is 0.
     switch: Switch | None = None
-    # Whether it should also serve with its switch unset, unless its reason holds an excuse.
+    # Whether it should also serve with its switch unset, unless its reason is an excuse.
     by_default: bool = False
-    excuses: tuple[str, ...] = ()
+    excuses: tuple[Excuse, ...] = ()
     # Whether that holds only for a model of our families.
     by_family: bool = False
     # Why it may rightly leave one request or step to stock. Any other cause lies in the launch.
@@ -38,7 +29,9 @@ class Feature(NamedTuple):
 
 FEATURES = (
     # A prompt may bring the positions of its own decode steps.
-    Feature("positions", None, True, (NO_MROPE, IGNORES_DELTA), passing_causes=("decode",)),
+    Feature(
+        "positions", None, True, (Excuse.NO_MROPE, Excuse.IGNORES_DELTA), passing_causes=("decode",)
+    ),
     Feature(
         "media",
         _switches.MEDIA,
@@ -49,11 +42,13 @@ FEATURES = (
     Feature("media.ahead"),
     Feature("tower", _switches.TOWER, True, by_family=True),
     Feature("tower.graphs"),
-    Feature("rotary", _switches.ROTARY, True, (OWN_KERNEL, NO_MROPE, OWN_ROTATION)),
+    Feature(
+        "rotary", _switches.ROTARY, True, (Excuse.OWN_KERNEL, Excuse.NO_MROPE, Excuse.OWN_ROTATION)
+    ),
     Feature("rotary.fused_norm", _switches.FUSE_NORM),
     Feature("rotary.fused_kv", _switches.FUSE_KV),
-    Feature("mixed", _switches.MIXED, True, (NEEDS_SGLANG_1, opt_in(_switches.MIXED)), True),
-    Feature("shared", _switches.SHARED, True, (NEEDS_SGLANG_1,)),
+    Feature("mixed", _switches.MIXED, True, (Excuse.NEEDS_SGLANG_1, Excuse.OPT_IN), True),
+    Feature("shared", _switches.SHARED, True, (Excuse.NEEDS_SGLANG_1,)),
     Feature("shared.decode", _switches.SHARED, passing_causes=("rows",)),
     Feature("runs", _switches.RUNS, passing_causes=("memory", "rows", *STOCK_FIELDS)),
     Feature("attention", _switches.ATTENTION),

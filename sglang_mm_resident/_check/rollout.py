@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from sglang_mm_resident._control import Control
+from sglang_mm_resident._excuses import Excuse
 from sglang_mm_resident._features import FEATURES, OTHER_FAMILY, Feature, Verdict
 
 Report = dict[str, Any]
@@ -76,14 +77,13 @@ def notes(report: Report) -> Iterator[str]:
 def _should_serve(report: Report, feature: Feature) -> bool:
     if (asked := _asked(report, feature)) is not None:
         return asked
-    if feature.by_family and any(
-        words in report.get(name, {}).get("reason", "")
-        for name, signs in OTHER_FAMILY.items()
-        for words in signs
-    ):
+    if feature.by_family and any(_is_excused(report, *each) for each in OTHER_FAMILY.items()):
         return False
-    reason = _verdict(report, feature).why
-    return feature.by_default and not any(excuse in reason for excuse in feature.excuses)
+    return feature.by_default and not _is_excused(report, feature.name, feature.excuses)
+
+
+def _is_excused(report: Report, name: str, excuses: tuple[Excuse, ...]) -> bool:
+    return report.get(name, {}).get("reason_code") in [excuse.code for excuse in excuses]
 
 
 def _remedy(feature: Feature) -> str:

@@ -18,6 +18,10 @@ class WorkerState:
     def get(self, kind: type[Part]) -> Part | None:
         return self._parts.get(kind)
 
+    def of(self, kind: type[Part]) -> Part:
+        """For a part that is simply empty until its feature serves."""
+        return self._parts[kind] if kind in self._parts else self.put(kind())
+
     def __getitem__(self, kind: type[Part]) -> Part:
         return self._parts[kind]
 

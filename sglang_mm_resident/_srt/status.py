@@ -11,6 +11,8 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
+from sglang_mm_resident._excuses import Excused
+
 logger = logging.getLogger(__name__)
 
 counts: defaultdict[str, int] = defaultdict(int)
@@ -61,10 +63,16 @@ def decide(feature: str, reason: str | None, *, log: bool = True) -> bool:
     """Report a feature as on, or as off for `reason`. Returns whether it is on."""
     facts[f"{feature}.enabled"] = reason is None
     if reason:
-        facts[f"{feature}.reason"] = reason
+        explain(feature, reason)
         if log:
             logger.info("mm_resident: %s is left to stock code: %s", feature, reason)
     return reason is None
+
+
+def explain(feature: str, reason: str) -> None:
+    facts[f"{feature}.reason"] = str(reason)
+    if isinstance(reason, Excused):
+        facts[f"{feature}.reason_code"] = reason.code
 
 
 @functools.cache

@@ -6,6 +6,7 @@ from sglang.srt.model_executor.model_runner import ModelRunner
 
 from sglang_mm_resident._srt import (
     fixes,
+    graph_memory,
     media,
     moe,
     positions,
@@ -42,5 +43,6 @@ def seams() -> list[Seam]:
             uses=("init_attention_backends",),
         ),
         *reporting.seams(),
+        *graph_memory.seams(),
         *(seam for feature in FEATURES for seam in feature.seams()),
     ]

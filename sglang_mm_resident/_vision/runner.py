@@ -60,9 +60,8 @@ class VisionRunner:
     pieces: Callable[[Iterable[Any], int, int], list[Piece]]
     tower: Tower | None
     stock_tower: Callable[[torch.Tensor, Frames, PatchSpec], torch.Tensor]  # if ours is None
-    # Work outside a step goes on a stream that the next step waits for.
-    ahead_stream: Callable[[], AbstractContextManager[Any]]
-    reader: Any = None  # the stream of steps, if that is another
+    # Graphs share their buffers, so work outside a step must go on the stream that steps use.
+    step_stream: Callable[[], AbstractContextManager[Any]]
     # Whether the tower may run outside a step, as in `encode` and `advance`.
     runs_ahead: bool = False
     # Whatever the store keeps: what the next step needs, and what `advance` has finished.
@@ -126,13 +125,11 @@ class VisionRunner:
         self.store.clear()
         self._held, self._advanced, self._paused = {}, {}, None
         self.counters.store_bytes(0)
-        if self.tower:
-            self.tower.note_stream()  # new weights may follow on it
 
     @contextmanager
     def _ahead_of_step(self) -> Iterator[None]:
         before = self._encoded_tokens
-        with self.ahead_stream():
+        with self.step_stream():
             yield
         self.counters.encoded_ahead(self._encoded_tokens - before)
 
@@ -184,8 +181,6 @@ class VisionRunner:
         return patches, frames
 
     def _keep(self, key: PieceKey, rows: torch.Tensor) -> torch.Tensor:
-        if self.reader:
-            rows.record_stream(self.reader)
         self._encoded_tokens += len(rows)
         self.counters.encoded_tokens(len(rows))
         self.counters.encoded_again(int((self, key) in self.store.evicted))

@@ -16,7 +16,7 @@ from sglang_mm_resident.kernels._small import FP32_ERROR, Draw, Sample, require_
 from sglang_mm_resident.kernels._vision_rotary import require_qkv
 from sglang_mm_resident.kernels._window_attention import attend_within
 
-_QUERIES, _FRAMES_AT_A_TIME = 128, tl.constexpr(128)
+_QUERIES, _FRAMES_AT_A_TIME = 64, tl.constexpr(128)
 
 
 @triton.jit
@@ -96,7 +96,6 @@ def frame_attention(qkv: torch.Tensor, bounds: torch.Tensor) -> torch.Tensor:
     frame_attention_kernel[(rows // _QUERIES + frames, heads)](
         *(qkv, bounds, out, frames, math.log2(math.e) / math.sqrt(size)),
         *(heads, size, main, rest, _QUERIES, 128 // qkv.itemsize),
-        num_warps=8 if rest else 4,  # or the wider head would not fit the registers
     )
     return out
 

@@ -50,7 +50,7 @@ def test_a_text_model_gets_only_shared_prefixes_and_the_attention_that_it_asks_f
         "shared.decode",
         "attention",
     ]
-    assert rows["positions"][1] == "it does not use MRoPE"
+    assert rows["positions"][1] == "the model does not use MRoPE"
     assert rows["media"][1] == "the model takes no media"
     assert rows["mixed"][1] == "qwen2 is not one of our model families"
 

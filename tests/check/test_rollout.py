@@ -4,10 +4,12 @@ import json
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 
 from sglang_mm_resident._check import cli
+from sglang_mm_resident._excuses import Excuse
 from sglang_mm_resident._srt import status
 from sglang_mm_resident._srt.media import rules as media_rules
 from tests.check import command
@@ -24,7 +26,9 @@ SOUND = {
 
 
 def off(name, reason):
-    return {f"{name}.enabled": False, f"{name}.reason": reason}
+    with mock.patch.object(status, "facts", {}) as facts:
+        status.decide(name, reason, log=False)
+    return facts
 
 
 def switch(name, value):
@@ -33,17 +37,17 @@ def switch(name, value):
 
 NO_TOWER = "the model has no vision tower that we know on this SGLang"
 OTHER_MODEL = {
-    **off("media", "ernie4_5_moe_vl is not a family that we know"),
+    **off("media", Excuse.OTHER_FAMILY("ernie4_5_moe_vl")),
     **off("tower", NO_TOWER),
-    **off("mixed", "ernie4_5_moe_vl is not one of our model families"),
+    **off("mixed", Excuse.OTHER_FAMILY("ernie4_5_moe_vl")),
     "media.stock_reasons.model": 7,
 }
 TEXT_MODEL = {
     **OTHER_MODEL,
-    **off("media", "the model takes no media"),
-    **off("rotary", "the model does not use MRoPE"),
+    **off("media", Excuse.NO_MEDIA()),
+    **off("rotary", Excuse.NO_MROPE()),
     "active": False,
-    "positions.reason": "it does not use MRoPE",
+    **off("positions", Excuse.NO_MROPE()),
 }
 
 
@@ -84,17 +88,17 @@ def check(server, capsys):
         {},
         off("media", "SGLANG_MM_RESIDENT_MEDIA is off") | switch("media", False),
         off("moe", "no layer has FP8 experts"),
-        off("mixed", "--enable-lora is set, so it takes SGLANG_MM_RESIDENT_MIXED=1"),
-        off("shared", "it needs SGLang 1.0.1"),
+        off("mixed", Excuse.OPT_IN("--cpu-offload-gb is set", "SGLANG_MM_RESIDENT_MIXED")),
+        off("shared", Excuse.NEEDS_SGLANG_1("it")),
         off("shared.decode", "on a GPU it takes SGLANG_MM_RESIDENT_SHARED=1"),
-        off("rotary", "Qwen3_5AttentionDecoderLayer has its own fused kernel on cuda"),
+        off("rotary", Excuse.OWN_KERNEL("Qwen3_5AttentionDecoderLayer", "cuda")),
         {"requests.refused.empty": 3},
-        {"active": False, "positions.reason": "--rl-on-policy-target ignores the delta on purpose"},
+        {"active": False} | off("positions", Excuse.IGNORES_DELTA()),
         TEXT_MODEL,
         TEXT_MODEL | off("media", "SGLANG_MM_RESIDENT_MEDIA is off") | switch("media", False),
         OTHER_MODEL,
-        OTHER_MODEL | off("rotary", "no attention layer of Ernie uses SGLang's MRoPE module"),
-        off("media", "glm4v needs SGLang 1.0.1") | off("tower", NO_TOWER),
+        OTHER_MODEL | off("rotary", Excuse.OWN_ROTATION("Ernie")),
+        off("media", Excuse.NEEDS_SGLANG_1("glm4v")) | off("tower", NO_TOWER),
         off("moe", "it needs SGLANG_MM_RESIDENT_MOE=1") | {"moe.stock_reasons.not_asked_for": 9},
     ],
 )
@@ -142,6 +146,7 @@ def test_work_that_was_rightly_left_to_stock_is_named_and_passes(check, counter)
             "shared.decode.stock_reasons.call is 5",
         ),
         (off("tower", NO_TOWER), "tower should serve"),
+        (off("shared", "this flag needs SGLang 1.0.1"), "shared should serve"),
         (TEXT_MODEL | switch("media", True), "media should serve"),
         (TEXT_MODEL | off("shared", "--disable-radix-cache is set"), "shared should serve"),
         (OTHER_MODEL | off("rotary", "--enable-torch-compile"), "rotary should serve"),
@@ -156,7 +161,7 @@ def test_each_fault_fails_alone_and_is_named(check, changes, fault):
 @pytest.mark.parametrize(
     ("model_type", "sees"), [("qwen2", False), ("gemma3", True), ("glm4v", True)]
 )
-def test_the_rules_own_words_excuse_a_model_of_another_family(check, monkeypatch, model_type, sees):
+def test_the_rules_own_codes_excuse_a_model_of_another_family(check, monkeypatch, model_type, sees):
     monkeypatch.setattr(media_rules.compat, "IS_1", False)
     model = SimpleNamespace(is_multimodal=sees, hf_config=SimpleNamespace(model_type=model_type))
     code, _, err = check(off("media", media_rules.why_not_model(model)) | off("tower", NO_TOWER))

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import dataclasses
 import itertools
 import random
 from array import array
@@ -68,7 +69,11 @@ class Rig:
         self.table = self.runner.req_to_token_pool
         self.device = self.table.req_to_token.device
         self.scheduler._war_barrier_enabled = self.device.type == "cuda"
+        if self.device.type == "cuda":  # a server aborts and retracts on this stream too
+            torch.cuda.set_stream(self.scheduler.schedule_stream)
         self.ours = STATE.get(Runner) or Runner()
+        if self.ours.groups:  # on a GPU, these few keys would not be worth sharing
+            self.ours.groups.rule = dataclasses.replace(self.ours.groups.rule, least_keys=0)
         self._clock = self.ours.clock
         self.lag = int(IS_1)  # the steps whose results are not in yet
         self.expected = {}

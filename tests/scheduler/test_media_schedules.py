@@ -9,6 +9,7 @@ import pytest
 import torch
 from sglang.srt.managers import io_struct, mm_schedule
 from sglang.srt.managers.schedule_batch import Req
+from sglang.srt.runtime_context import get_device
 from sglang.srt.sampling.sampling_params import SamplingParams
 
 from bench.harness.judge import Judge
@@ -249,6 +250,18 @@ def test_the_kv_budget_leaves_room_for_the_store(started, monkeypatch):
         return mm_runtime_reservation_gb(is_multimodal=True, mm_feature_transport="cpu")
 
     assert reserved(3072) - reserved(0) == 3
+
+
+@pytest.mark.parametrize(("device", "gib"), [("cuda", 0.5), ("cpu", 0)])
+def test_the_kv_budget_leaves_room_for_a_gpus_graphs(started, monkeypatch, device, gib):
+    from sglang.srt.mem_cache.kv_cache_configurator import mm_runtime_reservation_gb
+
+    def reserved(tower):
+        monkeypatch.setenv("SGLANG_MM_RESIDENT_TOWER", tower)
+        with get_device().override(device=device):
+            return mm_runtime_reservation_gb(is_multimodal=True, mm_feature_transport="cpu")
+
+    assert reserved("1") - reserved("0") == pytest.approx(gib)
 
 
 @pytest.mark.gpu

@@ -56,6 +56,10 @@ def test_a_chat_with_each_kind_of_media(server, judge, family):
     client.assert_nothing_left_to_stock(server)
 
 
+def test_beams_find_their_own_keys(server, judge):
+    client.check_beams(server, judge, [Prompt("One way"), Prompt("Another")])
+
+
 def chat(server, kind, item, **body):
     messages = [{"role": "user", "content": [{"type": kind, kind: item}]}]
     return server.post("/v1/chat/completions", {"messages": messages, "max_tokens": 1} | body)

@@ -94,7 +94,10 @@ def test_mixed_steps_agree_with_transformers_and_share(starting, family):
         raise
     replayed = [each["shared"]["mixed"]["replayed_steps"] for each in (before, after)]
     assert replayed[1] >= replayed[0] + 3
-    assert after["mixed"]["eager_steps"] == before["mixed"]["eager_steps"]
+    others = [
+        each["mixed"]["eager_steps"] - each["attention"]["long_steps"] for each in (before, after)
+    ]
+    assert others[1] <= others[0], "a step with no long prompt had no graph"
 
 
 @pytest.mark.parametrize("family", ["qwen3.5"])

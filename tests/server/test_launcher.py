@@ -86,4 +86,7 @@ def test_model_without_mrope_runs_on_stock_code(servers, judges):
     assert counters["decode_steps"] == counters["deltas_uploaded"] == 0
     (line,) = [line for line in server.log().splitlines() if "mm_resident:" in line]
     assert "does not use MRoPE" in line
-    assert command.table("--url", server.url)["positions"] == ("off", "it does not use MRoPE")
+    assert command.table("--url", server.url)["positions"] == (
+        "off",
+        "the model does not use MRoPE",
+    )

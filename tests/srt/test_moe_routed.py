@@ -15,6 +15,7 @@ from sglang.srt.runtime_context import get_context, get_parallel
 from bench.kernels.moe_routed import sort_by_expert
 from sglang_mm_resident import _switches
 from sglang_mm_resident._srt import moe, seams, status
+from sglang_mm_resident._srt.moe.calls import Checked
 from sglang_mm_resident._srt.state import STATE
 from tests.kernels import aot
 from tests.kernels import silu_formula as f
@@ -149,4 +150,4 @@ def test_a_graph_follows_new_routing(monkeypatch, device, by_expert):
 def test_other_experts_stay_with_stock_and_say_why(device, options, reason):
     prepared(device, **options)
     assert not status.facts["moe.enabled"] and reason in status.facts["moe.reason"]
-    assert not STATE._parts
+    assert not STATE.of(Checked).shapes

@@ -6,6 +6,7 @@ import pkgutil
 import types
 import weakref
 from collections import defaultdict
+from unittest import mock
 
 import pytest
 import torch
@@ -26,6 +27,7 @@ from sglang_mm_resident._vision.tower import graphs, tables
 from sglang_mm_resident._vision.tower.layout import Room, Tiling
 from sglang_mm_resident._vision.tower.tower import Towers
 from sglang_mm_resident.kernels import _backend
+from tests.server.tower_graphs import Rerun
 
 GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if GPU else "cpu")
@@ -45,14 +47,6 @@ WHY_NO_GRAPHS = rules.why_no_graphs
 families = pytest.mark.parametrize(
     "family", [name for name in tower_models.FAMILIES if compat.IS_1 or "qwen" in name]
 )
-
-
-class Rerun:
-    """Stands in for CUDA graphs on the CPU: a replay repeats the work on the same buffers."""
-
-    def __init__(self, device):
-        self.stream = None
-        self.run, self.record = lambda work: work(), lambda work: work
 
 
 @pytest.fixture(autouse=True)
@@ -182,6 +176,20 @@ def test_new_weights_take_effect_with_no_flush(family, in_place):
     tower.load_state_dict(fresh.state_dict(), assign=not in_place)
     assert error(source, tower, BATCHES[1]) < ERROR
     assert (STATE.get(Towers)[tower].graphs._graphs is captured) == in_place
+
+
+def test_a_split_tower_is_captured_with_its_ranks_and_keeps_its_graphs():
+    source, tower = build("qwen3-vl")
+    serve(tower)
+    ours, capturing = STATE[Towers][tower], mock.MagicMock()
+    ours.forward.layers = ours.forward.layers._replace(capturing_ranks=capturing)
+    for split in (False, True):
+        ours.release()
+        ours.forward.split = split
+        assert error(source, tower, BATCHES[1]) < ERROR
+        assert capturing.return_value.__exit__.call_count == split
+    ours.release()
+    assert error(source, tower, BATCHES[1]) < ERROR and capturing.call_count == 1
 
 
 class NoReads(TorchDispatchMode):

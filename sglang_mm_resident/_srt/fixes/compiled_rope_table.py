@@ -28,4 +28,4 @@ def prepare(runner: Any) -> None:
         tables = [
             m.cos_sin_cache for m in runner.model.modules() if isinstance(m, MRotaryEmbedding)
         ]
-        STATE.put(_Held([*(STATE.get(_Held) or ()), *tables]))
+        STATE.of(_Held).extend(tables)

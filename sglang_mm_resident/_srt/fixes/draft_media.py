@@ -40,7 +40,7 @@ def _align(
 ) -> Any:
     batch = forward_batch
     prefills = batch.forward_mode in (ForwardMode.EXTEND, ForwardMode.MIXED)
-    drafting = language_model in (STATE.get(_DraftModules) or ())
+    drafting = language_model in STATE.of(_DraftModules)
     if not (prefills and drafting and batch.contains_mm_inputs()):
         return original(input_ids, batch, language_model, *args, **kwargs)
     # Each row's last token lies beyond the target's chunk. It counts as text, so that the draft

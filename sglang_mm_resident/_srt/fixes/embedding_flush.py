@@ -54,7 +54,7 @@ def _sleep(original: Callable[..., Any], updater: Any, recv_req: Any) -> Any:
     reply = original(updater, recv_req)
     if getattr(reply, "success", True):  # the older SGLang raises where it refuses
         _clear()
-        for tower in (STATE.get(Towers) or {}).values():
+        for tower in STATE.of(Towers).values():
             tower.release()
         torch.cuda.empty_cache()
     return reply

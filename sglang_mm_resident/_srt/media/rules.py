@@ -7,6 +7,7 @@ from sglang.srt.model_loader.utils import get_resolved_model_impl
 from sglang.srt.runtime_context import get_disagg, get_mm
 
 from sglang_mm_resident._errors import Refusal
+from sglang_mm_resident._excuses import Excuse
 from sglang_mm_resident._families import FAMILIES
 from sglang_mm_resident._srt import compat, status
 from sglang_mm_resident._srt.media.conflicts import why_not_settings
@@ -28,11 +29,11 @@ def why_not_model(model_config: Any) -> str | None:
     if not MEDIA.on:
         return f"{MEDIA.variable} is off"
     if not model_config.is_multimodal:
-        return "the model takes no media"
+        return Excuse.NO_MEDIA()
     if (name := model_config.hf_config.model_type) not in FAMILIES:
-        return f"{name} is not a family that we know"
+        return Excuse.OTHER_FAMILY(name)
     if FAMILIES[name].needs_sglang_1 and not compat.IS_1:
-        return f"{name} needs SGLang 1.0.1"
+        return Excuse.NEEDS_SGLANG_1(name)
     return why_not_settings(get_mm(), get_disagg(), get_resolved_model_impl(model_config))
 
 

@@ -1,7 +1,7 @@
 """Gives a scheduler its vision runner, and the store its memory."""
 
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -17,7 +17,7 @@ from sglang_mm_resident._switches import MEDIA, STORE_MB
 from sglang_mm_resident._vision.runner import DraftVisionRunner, RunnerCounters, VisionRunner
 from sglang_mm_resident._vision.store import EmbeddingStore
 from sglang_mm_resident._vision.tower.layout import Frames
-from sglang_mm_resident._vision.tower.tower import Tower, Towers
+from sglang_mm_resident._vision.tower.tower import Towers
 from sglang_mm_resident.kernels import _patchify
 from sglang_mm_resident.kernels._patchify import PatchSpec
 
@@ -57,7 +57,7 @@ def prepare(runner: Any) -> None:
 
 
 def _start(kind: type[VisionRunner], runner: Any, store: EmbeddingStore) -> VisionRunner:
-    model, towers = runner.model, STATE.get(Towers) or Towers()
+    model, towers = runner.model, STATE.of(Towers)
     vision = kind(
         model=model,
         store=store,
@@ -67,13 +67,8 @@ def _start(kind: type[VisionRunner], runner: Any, store: EmbeddingStore) -> Visi
         pieces=item.pieces_of,
         tower=next(filter(None, map(towers.get, model.modules())), None),
         stock_tower=partial(_stock_tower, model),
-        ahead_stream=partial(_step_stream, runner),
+        step_stream=partial(_step_stream, runner),
     )
-    overlaps = vision.device.type == "cuda" and not get_schedule().disable_overlap_schedule
-    # Collectives on two streams at once could wait for each other.
-    if overlaps and vision.tower and not vision.tower.forward.split:
-        own, vision.reader = torch.cuda.Stream(vision.device), runner.forward_stream
-        vision.ahead_stream = partial(_beside_steps, own, vision.reader, vision.tower)
     return STATE.put(vision)
 
 
@@ -90,16 +85,6 @@ def _step_stream(runner: Any) -> AbstractContextManager[Any]:
     streams = torch.get_device_module(runner.device)
     runner.forward_stream.wait_stream(streams.current_stream())  # for a weight update
     return streams.stream(runner.forward_stream)
-
-
-@contextmanager
-def _beside_steps(own: Any, steps_stream: Any, tower: Tower) -> Iterator[None]:
-    """The tower waits for the tensor cores, and the decode steps in flight for memory."""
-    if tower.last_stream not in (None, own):
-        own.wait_stream(tower.last_stream)
-    with torch.cuda.stream(own):
-        yield
-    steps_stream.wait_stream(own)
 
 
 @torch.no_grad()

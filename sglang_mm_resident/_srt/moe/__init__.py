@@ -36,7 +36,6 @@ def _check(runner: Any) -> str | None:
     variants = [plan for plan in plans if plan and not isinstance(plan, str)]
     if not variants:
         return "; ".join(reasons) or NO_EXPERTS
-    checked = STATE.get(calls.Checked) or STATE.put(calls.Checked())
     for variant in variants:
-        checked.add(variant)
+        STATE.of(calls.Checked).add(variant)
     return None

@@ -34,7 +34,7 @@ REASONS = status.Reasons(
 
 
 class Checked:
-    """The variants that passed their check. A worker has this only if some layer uses one."""
+    """The variants that passed their check."""
 
     def __init__(self) -> None:
         self.shapes: set[MaskedShape | RoutedShape] = set()

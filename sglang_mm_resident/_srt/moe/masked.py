@@ -27,7 +27,7 @@ _KNOWN_OPTIONS = {*_ACTIVATION_OPTIONS, "topk", "num_real_tokens", "silu_mul_kee
 class _Expected:
     """SGLang tells the two products how many rows an expert should get, but not the activation."""
 
-    mean: int
+    mean: int = 0
 
 
 def seams() -> list[Seam]:
@@ -81,10 +81,10 @@ def _silu_mul_quant(
 ) -> Quantised:
     known = len(args) <= 1 and options.keys() <= _KNOWN_OPTIONS  # the first of `args` is topk
     plan = _plan(gateup_output, group_size, options) if known else "unknown_arguments"
-    checked, expected = STATE.get(Checked), STATE.get(_Expected)
-    if not (checked and (shape := checked.admit(plan))):
+    checked = STATE.of(Checked)
+    if not (checked.shapes and (shape := checked.admit(plan))):
         return original(gateup_output, masked_m, group_size, *args, **options)
-    rows = expected.mean * shape.experts if expected else 0
+    rows = STATE.of(_Expected).mean * shape.experts
     return silu_mul_fp8_quant(gateup_output, masked_m, **vars(shape.spec), expected_rows=rows)
 
 

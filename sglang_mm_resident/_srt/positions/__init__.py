@@ -5,7 +5,7 @@ from typing import Any
 
 from sglang.srt.runtime_context import get_exec
 
-from sglang_mm_resident._features import IGNORES_DELTA, NO_MROPE
+from sglang_mm_resident._excuses import Excuse
 from sglang_mm_resident._srt import status
 from sglang_mm_resident._srt.positions import admission, check, dspark, forward_batch, table_end
 from sglang_mm_resident._srt.seams import Seam
@@ -27,7 +27,7 @@ def prepare(runner: Any) -> None:
         role = "draft model" if runner.is_draft_worker else "model"
         logger.info("mm_resident: this %s runs on stock positions: %s", role, reason)
         if not runner.is_draft_worker:
-            status.facts["positions.reason"] = reason
+            status.explain("positions", reason)
     elif pool_of(table) is None:
         pool = admission.RequestPool(table)
         check.check(len(pool.deltas), pool.deltas.device)
@@ -40,7 +40,7 @@ def prepare(runner: Any) -> None:
 
 def why_not(model_config: Any) -> str | None:
     if not model_config.model_is_mrope:
-        return f"it {NO_MROPE}"
+        return Excuse.NO_MROPE()
     if get_exec().deterministic.rl_on_policy_target is not None:
-        return f"--rl-on-policy-target {IGNORES_DELTA}"
+        return Excuse.IGNORES_DELTA()
     return None

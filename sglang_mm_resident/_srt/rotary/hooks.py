@@ -54,7 +54,7 @@ def seams() -> list[Seam]:
 
 def adopt(runner: Any, layers: list[Any]) -> str | None:
     """Takes over the layers' rotary modules, or says why this device never reaches our hooks."""
-    adopted = STATE.get(_Adopted) or STATE.put(_Adopted())
+    adopted = STATE.of(_Adopted)
     for shape in dict.fromkeys(LayerShape.of(runner, layer) for layer in layers):
         rotary, table = shape.rotary, shape.rotary.cos_sin_cache
         adoption = adopted.setdefault(rotary, _Adoption(Rotation(**layout_of(rotary))))
@@ -74,7 +74,7 @@ def probe(shape: LayerShape) -> bool:
     """Whether a call of the adopted module reaches our hook. On CUDA, it also casts the table."""
     row = torch.zeros(1, sum(shape.widths), dtype=shape.dtype, device=shape.device)
     q, k, _ = row.split(shape.widths, dim=-1)
-    adoption = (STATE.get(_Adopted) or _Adopted())[shape.rotary]
+    adoption = STATE.of(_Adopted)[shape.rotary]
     adoption.probing = True
     with selfcheck.checking("MRoPE", ROTARY, shape), torch.no_grad():
         shape.rotary(row.new_zeros((3, 1), dtype=torch.int64), q, k)
@@ -91,8 +91,7 @@ def _rotate(
     *args: Any,
     **kwargs: Any,
 ) -> Rotated:
-    adopted = None if torch.compiler.is_compiling() else STATE.get(_Adopted)
-    if adopted and (adoption := adopted.get(rotary)):
+    if not torch.compiler.is_compiling() and (adoption := STATE.of(_Adopted).get(rotary)):
         cause = _why_not(adoption, query, key, *args, *kwargs.values())
         if cause is None:
             adoption.rotate(query.flatten(1), key.flatten(1), positions, rotary.cos_sin_cache)

@@ -12,7 +12,7 @@ from sglang.srt.runtime_context import get_exec, get_observability, get_parallel
 
 from sglang_mm_resident import _switches
 from sglang_mm_resident._errors import SUPPORTED_SGLANG
-from sglang_mm_resident._features import NO_MROPE, OWN_KERNEL, OWN_ROTATION
+from sglang_mm_resident._excuses import Excuse
 from sglang_mm_resident._srt import flags, known
 
 # By name, so that no model is imported. Their subclasses do more in `forward`.
@@ -39,7 +39,7 @@ def has_norm(layer: Any) -> bool:
 
 def why_not_on_this_server(model_config: Any) -> str | None:
     if not model_config.model_is_mrope:
-        return f"the model {NO_MROPE}"
+        return Excuse.NO_MROPE()
     if not _switches.ROTARY.on:
         return f"{_switches.ROTARY.variable} is off"
     if flags.value(get_exec().graph, "enable_torch_compile"):
@@ -51,12 +51,12 @@ def why_not_model(runner: Any, layers: list[Any]) -> str | None:
     if reason := why_not_on_this_server(runner.model_config):
         return reason
     if not layers or not all(layer.rotary_emb.mrope_section for layer in layers):
-        return f"no attention layer of {type(runner.model).__name__} {OWN_ROTATION}"
+        return Excuse.OWN_ROTATION(type(runner.model).__name__)
     for layer in layers:
         if layer.rotary_emb._force_native:
             return "--rl-on-policy-target must match the trainer bit for bit"
         if _has_own_kernel(layer, runner.device):
-            return f"{type(layer).__name__} {OWN_KERNEL} on {runner.device}"
+            return Excuse.OWN_KERNEL(type(layer).__name__, runner.device)
     return None
 
 

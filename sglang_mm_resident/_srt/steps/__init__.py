@@ -72,7 +72,7 @@ def prepare(model_runner: Any) -> None:
         status.facts["mixed.step_tokens"] = str(runner.pace.step_tokens)
         counters.start(counters.MIXED)
     if shares:
-        STATE.put(Leaders())
+        STATE.put(Leaders(on=True))
         counters.start(counters.PREFILL_ONCE)
         if status.decide("shared.decode", rules.why_no_read_once(args), log=False):
             runner.groups = attention.groups(model_runner)

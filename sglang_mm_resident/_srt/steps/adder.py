@@ -51,7 +51,7 @@ class StepAdder(PrefillAdder):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self._tower_work, self._leaders = 0.0, STATE.get(Leaders)
+        self._tower_work, self._leaders = 0.0, STATE.of(Leaders)
         self._pace = STATE[Runner].pace if has_decoders(self.running_batch) else None
         if self._pace:
             streams = self.running_batch.batch_size()
@@ -63,14 +63,14 @@ class StepAdder(PrefillAdder):
         if self._pace and stock_field(req):
             self._take_stocks_step()
         self._reserve_tower(req, req.prefix_len)
-        if self._leaders and (lead := self._leaders.leads.get(req)):
+        if lead := self._leaders.leads.get(req):
             self._leaders.mark_branch(self, req, lead, req.prefix_len)
         return super().add_chunked_req(req, *args, **kwargs)
 
     def add_one_req(self, req: Any, *args: Any, **kwargs: Any) -> Any:
         leaders, cached = self._leaders, req.prefix_len + req.host_hit_length
         # Room that was made by preempting others is for this request, now.
-        if leaders and not self.preempt_list:
+        if not self.preempt_list:
             if leaders.outranked(req):
                 return AddReqResult.OTHER
             if leaders.follows(self, req, cached):
@@ -85,10 +85,10 @@ class StepAdder(PrefillAdder):
                 self._take_stocks_step()
         if not self._reserve_tower(req, cached):
             return AddReqResult.OTHER
-        if leaders and (lead := leaders.lead_of(req, cached)):
+        if lead := leaders.lead_of(req, cached):
             leaders.mark_branch(self, req, lead, cached)
         result = super().add_one_req(req, *args, **kwargs)
-        if leaders and req in self.can_run_list[-1:]:
+        if req in self.can_run_list[-1:]:
             leaders.admitted(req, lead, cached)
         return result
 

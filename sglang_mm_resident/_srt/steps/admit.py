@@ -27,12 +27,11 @@ def seams() -> list[Seam]:
 
 def _adder(original: Callable[..., Any], scheduler: Any) -> Any:
     StepAdder.scheduler = scheduler
-    return StepAdder if STATE[Runner].pace or STATE.get(Leaders) else original(scheduler)
+    return StepAdder if STATE[Runner].pace or STATE.of(Leaders).on else original(scheduler)
 
 
 def _admit(original: Callable[..., Any], scheduler: Any, running_batch: Any) -> Any:
-    if leaders := STATE.get(Leaders):
-        leaders.begin_pass(scheduler)
+    STATE.of(Leaders).begin_pass(scheduler)
     if (pace := STATE[Runner].pace) is None:
         return original(scheduler, running_batch)
     mixes = scheduler.is_mixed_chunk

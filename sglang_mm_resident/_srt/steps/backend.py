@@ -27,8 +27,9 @@ LONG_PAIRS = 2**22
 
 
 def backend_of(model_runner: Any) -> Any:
-    """The backend of the softmax attention, ours or not."""
-    return getattr(model_runner.attn_backend, "full_attn_backend", model_runner.attn_backend)
+    """The backend of a decode step's softmax attention, ours or not."""
+    backend = getattr(model_runner.attn_backend, "full_attn_backend", model_runner.attn_backend)
+    return getattr(backend, "decode_backend", backend)
 
 
 @register_attention_backend(OUR_BACKEND)
@@ -109,7 +110,9 @@ class StepBackend(AttentionBackend):
 
     def _is_long(self, cached: list[int], new: list[int]) -> bool:
         pairs = sum(n * (keys + n // 2) for keys, n in zip(cached, new, strict=True) if n > 1)
-        return self._stock is not None and pairs > LONG_PAIRS
+        step = self._captured.get(False)
+        graphless = step and not step.holds(0, sum(new))
+        return self._stock is not None and bool(graphless or pairs > LONG_PAIRS)
 
     def _blank(self, rows: int, tokens: int, keys: int) -> Step:
         groups = STATE[Runner].groups

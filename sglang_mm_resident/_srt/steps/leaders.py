@@ -31,7 +31,8 @@ class Wait:
 
 
 class Leaders:
-    def __init__(self) -> None:
+    def __init__(self, on: bool = False) -> None:
+        self.on = on  # or nobody leads, and so nobody follows
         self.scheduler: Any = None
         self.leads: WeakKeyDictionary[Any, Lead] = WeakKeyDictionary()
         self.waits: WeakKeyDictionary[Any, Wait] = WeakKeyDictionary()
@@ -51,7 +52,7 @@ class Leaders:
         return ranked and held is not None and held.priority != req.priority
 
     def follows(self, adder: Any, req: Any, cached: int) -> bool:
-        if not can_share(req):
+        if not (self.leads and can_share(req)):
             return False
         wait = self.waits.get(req) or Wait(cached)
         usable = req._compute_max_prefix_len(len(req.full_untruncated_fill_ids))
@@ -67,7 +68,7 @@ class Leaders:
         return False
 
     def lead_of(self, req: Any, cached: int) -> Lead | None:
-        leads = len(req.origin_input_ids) - cached >= SHORTEST and can_share(req)
+        leads = self.on and len(req.origin_input_ids) - cached >= SHORTEST and can_share(req)
         return Lead(cached, len(req.output_ids)) if leads else None
 
     def admitted(self, req: Any, lead: Lead | None, cached: int) -> None:

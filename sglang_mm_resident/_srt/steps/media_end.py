@@ -38,8 +38,7 @@ def depth_to_save(req: Any, start: int, grid: int) -> int | None:
 
 
 def _track(original: Callable[..., Any], batch: Any, req: Any) -> Any:
-    leaders = STATE.get(Leaders)
-    lead = leaders.leads.get(req) if leaders else None
+    lead = STATE.of(Leaders).leads.get(req)
     grid = mamba_checkpoint_grid(batch.tree_cache.page_size)
     if not (lead and (depth := depth_to_save(req, lead.start, grid))):
         return original(batch, req)

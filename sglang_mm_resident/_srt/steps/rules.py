@@ -9,8 +9,8 @@ from sglang.srt.environ import envs
 from sglang.srt.model_executor.cuda_graph_config import Backend
 from sglang.srt.utils import is_blackwell
 
+from sglang_mm_resident._excuses import Excuse
 from sglang_mm_resident._families import FAMILIES
-from sglang_mm_resident._features import NEEDS_SGLANG_1, opt_in
 from sglang_mm_resident._srt import flags, known
 from sglang_mm_resident._switches import ATTENTION, MIXED, RUNS, SHARED, Switch
 
@@ -60,7 +60,7 @@ def why_not_mixed(server_args: Any) -> str | None:
     graphless = prefill_graph_backend(config, model) == Backend.DISABLED
     if not cause and graphless and not config.speculative_algorithm:  # whose pieces are large
         cause = "without a prefill graph it is slower than stock"
-    return cause and f"{cause}, so {opt_in(MIXED)}"
+    return cause and Excuse.OPT_IN(cause, MIXED.variable)
 
 
 def why_not_mixed_resolved(server_args: Any) -> str | None:
@@ -72,19 +72,23 @@ def why_not_attention(server_args: Any) -> str | None:
     config, model = overrides.resolving_view(server_args), overrides.model_config_of(server_args)
     if reason := _why_off(ATTENTION, config) or _stock_flag(server_args):
         return reason
+    from sglang.srt.layers.attention.qsa.config import is_qwen_qsa  # 0.5.23 lacks it
+
     if torch.version.hip:
         return "it has not run on ROCm"
     if config.kv_cache_dtype not in _CACHE_DTYPES:
         return f"the KV cache is {config.kv_cache_dtype}"
     if envs.SGLANG_ENABLE_METADATA_GLUE_GRAPH.get():
         return "SGLANG_ENABLE_METADATA_GLUE_GRAPH would freeze which rows share"
+    if is_qwen_qsa(model.hf_config):
+        return "the model's attention is sparse"
     if has_linear_layers(model) and is_blackwell():
         return "on Blackwell, SGLang pairs linear layers only with its own attention"
     reason = _first_set(server_args, BACKEND_FLAGS)
     if (reason := reason or flags.first_set(config, _OTHER_ATTENTION_FLAGS)) or ATTENTION.asked_for:
         return reason
     cause = _other_family(model) or _why_untried(config, config.attention_backend)
-    return cause and f"{cause}, so {opt_in(ATTENTION)}"
+    return cause and Excuse.OPT_IN(cause, ATTENTION.variable)
 
 
 def why_not_attention_resolved(server_args: Any) -> str | None:
@@ -122,7 +126,7 @@ def why_no_runs(server_args: Any) -> str | None:
     if backend not in (*_TESTED_BACKENDS, "torch_native"):
         return f"it has not run with the {backend} attention backend"
     cause = None if RUNS.asked_for else _why_untried(config, backend)
-    return cause and f"{cause}, so {opt_in(RUNS)}"
+    return cause and Excuse.OPT_IN(cause, RUNS.variable)
 
 
 def why_no_runs_loaded(runner: Any) -> str | None:
@@ -137,7 +141,7 @@ def why_no_runs_loaded(runner: Any) -> str | None:
 
 def _other_family(model: Any) -> str | None:
     name = model.hf_config.model_type
-    return None if name in FAMILIES else f"{name} is not one of our model families"
+    return None if name in FAMILIES else Excuse.OTHER_FAMILY(name)
 
 
 def _declared(server_args: Any, switch: Switch) -> bool:
@@ -147,7 +151,7 @@ def _declared(server_args: Any, switch: Switch) -> bool:
 def _why_off(switch: Switch, config: Any) -> str | None:
     if not switch.on:
         return f"{switch.variable} is off"
-    return None if flags.is_sglang_1(config) else f"it {NEEDS_SGLANG_1}"
+    return None if flags.is_sglang_1(config) else Excuse.NEEDS_SGLANG_1("it")
 
 
 def _why_untried(config: Any, backend: str) -> str | None:

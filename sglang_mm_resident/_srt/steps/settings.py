@@ -39,7 +39,8 @@ def small_step(server_args: Any) -> int:
     config, model = overrides.resolving_view(server_args), overrides.model_config_of(server_args)
     graphs = config.cuda_graph_config.prefill.backend
     fits = graphs == Backend.FULL or config.device == "cpu"
-    if not fits or rules.has_linear_layers(model) or config.language_model_only:
+    embeds = not config.language_model_only and config.model_impl != "transformers"
+    if not (fits and embeds) or rules.has_linear_layers(model):
         return 0
     return sizes.small_step(step_limits(server_args)[0], _chunk(server_args))
 

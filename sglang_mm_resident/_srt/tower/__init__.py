@@ -38,7 +38,7 @@ def seams() -> list[Seam]:
 
 
 def _encode(original: Callable[..., Any], owner: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
-    if ours := (STATE.get(Towers) or {}).get(owner):
+    if ours := STATE.of(Towers).get(owner):
         pixels, grids = *args, *(kwargs[name] for name in _kind_of(owner).parameters[len(args) :])
         return ours.from_processor(pixels, grids if isinstance(grids, list) else grids.tolist())
     _STOCK.add("unprepared")
@@ -67,7 +67,7 @@ def prepare(runner: Any) -> None:
         status.decide("tower", reason, log=owner is not None)
     if reason is None:
         # A draft gets no graphs, to spare memory.
-        (STATE.get(Towers) or STATE.put(Towers()))[owner] = start(owner, graphs=not drafts)
+        STATE.of(Towers)[owner] = start(owner, graphs=not drafts)
 
 
 @torch.no_grad()

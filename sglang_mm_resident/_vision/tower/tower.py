@@ -24,7 +24,6 @@ class Tower:
     def __init__(self, forward: Forward, counters: TowerCounters) -> None:
         self.forward, self._counters = forward, counters
         self.graphs: Graphs | None = None
-        self.last_stream: Any = None  # calls share buffers, so one on another must wait for it
         self._tiling, block = forward.parts.tiling, forward.parts.blocks[0]
         self._tables = TableCache(self._tiling, forward.device)
         weights = sum(x.numel() for part in (block.attention, block.mlp) for x in part.parameters())
@@ -56,10 +55,6 @@ class Tower:
         self._counters.table_bytes(0)
         if self.graphs:
             self.graphs.release()
-
-    def note_stream(self) -> None:
-        if self.forward.device.type == "cuda":
-            self.last_stream = torch.cuda.current_stream(self.forward.device)
 
     def block_work(self, tokens: int) -> list[float]:
         """Each block's arithmetic on one frame. A token of a small image comes to 1 in all."""
@@ -95,7 +90,6 @@ class Tower:
         return tables
 
     def _joined(self, levels: list[torch.Tensor], tables: Tables, rows: int) -> torch.Tensor:
-        self.note_stream()
         cells = rows // self._tiling.merge**2
         if self._tiling.window:
             return levels[0].index_select(0, tables.restore[:cells])

@@ -46,8 +46,8 @@ def tiles_kernel(  # type: ignore[no-untyped-def]
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr,
     PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr, SLOT_STRIDE: tl.constexpr,
     HEAD_STRIDE: tl.constexpr,
-    NARROW: tl.constexpr, NARROW_KEYS: tl.constexpr, NARROW_STAGES: tl.constexpr,
-    WIDE: tl.constexpr, WIDE_KEYS: tl.constexpr, WIDE_STAGES: tl.constexpr,
+    NARROW: tl.constexpr, NARROW_STAGES: tl.constexpr,
+    WIDE: tl.constexpr, WIDE_STAGES: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
     last = tl.load(counts) * KV_HEADS
     # Hoisted, both branches' constants would hold registers all the time.
@@ -59,13 +59,13 @@ def tiles_kernel(  # type: ignore[no-untyped-def]
             _run_tile(
                 tile, head, out, q, k + of_head, v + of_head, pages, ranked, first_parts, parts,
                 log_weights, q_stride, scale_log2, value_scale, KV_HEADS * GROUP, GROUP, SIZE,
-                PAGE, PAGE_STRIDE, SLOT_STRIDE, NARROW, NARROW_KEYS, NARROW_STAGES,
+                PAGE, PAGE_STRIDE, SLOT_STRIDE, NARROW, KEYS, NARROW_STAGES,
             )  # fmt: skip
         else:
             _run_tile(
                 tile, head, out, q, k + of_head, v + of_head, pages, ranked, first_parts, parts,
                 log_weights, q_stride, scale_log2, value_scale, KV_HEADS * GROUP, GROUP, SIZE,
-                PAGE, PAGE_STRIDE, SLOT_STRIDE, WIDE, WIDE_KEYS, WIDE_STAGES,
+                PAGE, PAGE_STRIDE, SLOT_STRIDE, WIDE, KEYS, WIDE_STAGES,
             )  # fmt: skip
 
 

@@ -14,13 +14,14 @@ from sglang_mm_resident.kernels._step_attention.twin import step_attention_twin
 
 HEAD_SIZES, LARGEST_GROUP = (32, 64, 128, 256), 32
 CACHE_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2)  # or that of the queries
+_NARROW_STAGES = 5  # for a tile of one decode row, whose queries take little room
 _PARTS = 16  # that a program joins at a time
 
 
 def tiling_for(heads: int, kv_heads: int, head_size: int, chip: Chip) -> Tiling:
-    """A block of keys is as large as leaves room for two programs on a multiprocessor."""
-    keys = 64 if head_size <= 128 and chip.has_large_shared_memory else 32
-    return Tiling(heads, kv_heads, head_size, 2 * chip.multiprocessors, keys=keys, narrow_keys=keys)
+    """Blocks of keys are as large and as many as leave room for two programs a multiprocessor."""
+    keys, stages = (64, 5) if head_size <= 128 and chip.has_large_shared_memory else (32, 3)
+    return Tiling(heads, kv_heads, head_size, 2 * chip.multiprocessors, keys, stages)
 
 
 def step_attention(
@@ -64,9 +65,8 @@ def step_attention(
         *(step.pages.stride(0), q.stride(0), scale * math.log2(math.e), value_scale),
         *(kv_heads, group, size, step.page_size),
         *(k.stride(0), k.stride(1) if step.page_size > 1 else 0, k.stride(2)),
-        *(max(16, triton.next_power_of_2(group)), tiling.narrow_keys, tiling.narrow_stages),
-        *(tiling.queries, tiling.keys, tiling.stages),
-        num_warps=tiling.warps,
+        *(max(16, triton.next_power_of_2(group)), _NARROW_STAGES),
+        *(tiling.queries, tiling.stages, tiling.keys),
     )
     join_kernel[(min(tokens * heads, 4 * tiling.programs),)](
         out, step.counts, step.joins, *scratch, tokens, heads, size, _PARTS, num_warps=2

@@ -27,12 +27,9 @@ class Tiling:
     kv_heads: int
     head_size: int
     programs: int  # that the device runs at once
-    queries: int = 64  # in a tile
-    keys: int = 64
-    warps: int = 4
+    keys: int = 64  # in a block
     stages: int = 3
-    narrow_keys: int = 64  # for a tile of one decode row
-    narrow_stages: int = 5
+    queries: int = 64  # in a tile
 
     @property
     def tile_rows(self) -> int:

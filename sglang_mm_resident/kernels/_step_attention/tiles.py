@@ -1,6 +1,7 @@
 """Cuts a step into tiles, on the device. One graph then serves rows of any length.
 
-A tile's keys are split only if they are at least twice a program's share of the whole step.
+Keys are split as finely as one wave of programs allows. If there are more tiles than that anyway,
+then only those with over twice a program's share of the whole step are.
 """
 
 import triton
@@ -41,9 +42,9 @@ def _read(  # type: ignore[no-untyped-def]
 
 
 @triton.jit
-def _split(keys, shared, share):  # type: ignore[no-untyped-def]
+def _split(keys, shared, longest):  # type: ignore[no-untyped-def]
     """The pieces of a row's own keys, and the parts of each token: none if one tile is all."""
-    pieces = tl.maximum(keys // share, 1)
+    pieces = tl.maximum(tl.cdiv(keys, longest), 1)
     return pieces, tl.where(pieces + shared > 1, pieces + shared, 0)
 
 
@@ -54,6 +55,25 @@ def _write(  # type: ignore[no-untyped-def]
     fields = first, count, row, start, end, seen, part, by_rank
     for field in tl.static_range(TILE_FIELDS):
         tl.store(tiles + index * TILE_FIELDS + field, fields[field], live)
+
+
+@triton.jit
+def _longest_piece(  # type: ignore[no-untyped-def]
+    lengths, new, table, first_planned, rows, wave, least_keys, TOKENS: tl.constexpr,
+):  # fmt: skip
+    lane, work, most_keys = tl.arange(0, _BLOCK), tl.full([], 0, tl.int64), 0
+    for first in range(0, rows, _BLOCK):
+        each, _, keys, _ = _read(lengths, new, table, first_planned, first + lane, rows)
+        work += tl.sum(tl.cdiv(each, TOKENS).to(tl.int64) * keys)
+        most_keys = tl.maximum(most_keys, tl.max(keys))
+    share = tl.minimum(tl.maximum(tl.cdiv(work, wave), least_keys), 2**26).to(tl.int32)
+    tried, made = share * (8 + tl.arange(0, 8)) // 8, tl.zeros([8], tl.int32)
+    for first in range(0, rows, _BLOCK):
+        each, _, keys, _ = _read(lengths, new, table, first_planned, first + lane, rows)
+        made += tl.sum(tl.cdiv(each, TOKENS)[:, None] * tl.cdiv(keys[:, None], tried[None, :]), 0)
+    # Joining is not free, so it must shorten the slowest program by a fifth.
+    pays = (made <= wave) & (tried <= most_keys - most_keys // 5)
+    return tl.min(tl.where(pays, tried, 2 * share))
 
 
 @triton.jit(do_not_specialize=["rows", "wave", "least_keys"])
@@ -71,23 +91,18 @@ def cut_kernel(  # type: ignore[no-untyped-def]
         count, part = tl.load(task + 4, live), tl.load(task + 5, live)
         _write(tiles, first + lane, live, rank, count, source, start, end, end, part, 1)
 
-    work = tl.full([], 0, tl.int64)
-    for first in range(0, rows, _BLOCK):
-        each, _, keys, _ = _read(lengths, new, table, first_planned, first + lane, rows)
-        work += tl.sum(tl.cdiv(each, TOKENS).to(tl.int64) * keys)
-    share = tl.minimum(tl.maximum(tl.cdiv(work, wave), least_keys), 2**30).to(tl.int32)
-
+    longest = _longest_piece(lengths, new, table, first_planned, rows, wave, least_keys, TOKENS)
     token_at, tile_at, part_at, join_at = 0, tasks, 0, 0
     for first in range(0, row, _BLOCK):
         each, _, keys, theirs = _read(lengths, new, table, first_planned, first + lane, row)
-        splits, their_parts = _split(keys, theirs, share)
+        splits, their_parts = _split(keys, theirs, longest)
         token_at += tl.sum(each)
         tile_at += tl.sum(tl.cdiv(each, TOKENS) * splits)
         part_at += tl.sum(each * their_parts)
         join_at += tl.sum(tl.where(their_parts > 0, each, 0))
 
     tokens, own_start, own_keys, shared = _read(lengths, new, table, first_planned, row, rows)
-    pieces, parts = _split(own_keys, shared, share)
+    pieces, parts = _split(own_keys, shared, longest)
     own_tiles, joined = tl.cdiv(tokens, TOKENS) * pieces, tl.where(parts > 0, tokens, 0)
     for first in range(0, own_tiles, _BLOCK):
         index = first + lane

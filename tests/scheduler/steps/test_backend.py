@@ -114,17 +114,17 @@ def test_a_second_turn_reads_what_graphs_wrote(rig, judge, replays):
 def test_long_prompts_take_sglangs_attention_and_share_nothing(rig, judge, monkeypatch, tokens):
     reqs = rig.until_cached([ask(rig, PAGE, n, new_tokens=24) for n in range(2)])
     status.counts.clear()
-    monkeypatch.setattr(backend, "LONG_PAIRS", 20 * 300)
+    monkeypatch.setattr(backend, "LONG_PAIRS", 20 * 300 if tokens == 20 else 2**30)
     reqs.append(ask(rig, PAGE + text("more", tokens), 7))
     rig.drain()
     assert (status.counts["attention.long_steps"], status.counts["shared.mixed.steps"]) == (1, 0)
     assert_right(judge, reqs)
 
 
-def test_steps_too_large_for_a_graph_share_too(rig, judge):
+def test_steps_with_too_many_rows_for_a_graph_share_too(rig, judge):
     reqs = rig.until_cached([ask(rig, PAGE, n, new_tokens=24) for n in range(7)])
     status.counts.clear()
-    reqs.append(ask(rig, OTHER_PAGE, 7))
+    reqs.append(ask(rig, OTHER_PAGE[:9], 7))
     rig.drain()
     assert status.counts["shared.mixed.steps"] == 1
     assert_right(judge, reqs)

@@ -18,7 +18,6 @@ from sglang.srt.server_args import ServerArgs, prepare_server_args
 
 from bench.harness import checkpoint
 from sglang_mm_resident._engine import sizes
-from sglang_mm_resident._features import opt_in
 from sglang_mm_resident._srt import known
 from sglang_mm_resident._srt.steps import rules, settings
 from tests.scheduler.conftest import DEVICE_FLAGS
@@ -120,7 +119,11 @@ def test_our_attention_has_full_graphs_whatever_sglang_chose(with_our_attention,
         ([], {"speculative_algorithm": "NGRAM"}, "--speculative-algorithm is set"),
         ([], {"enable_deterministic_inference": True}, "--enable-deterministic-inference is set"),
         ([], {"kv_cache_dtype": "nvfp4"}, "the KV cache is nvfp4"),
-        ([], {"device": "cpu"}, f"the server has no CUDA graphs, so {opt_in(settings.ATTENTION)}"),
+        (
+            [],
+            {"device": "cpu"},
+            "the server has no CUDA graphs, so it takes SGLANG_MM_RESIDENT_ATTENTION=1",
+        ),
     ],
 )
 def test_our_attention_says_why_it_stays_out(with_our_attention, flags, machine, reason):

@@ -1,0 +1,22 @@
+"""Our CUDA graphs are captured after the KV cache is sized, so its budget leaves room for them."""
+
+from collections.abc import Callable
+from typing import Any
+
+from sglang.srt.runtime_context import get_device, process_model_config
+
+from sglang_mm_resident._families import FAMILIES
+from sglang_mm_resident._srt.seams import Seam
+from sglang_mm_resident._switches import MIXED, TOWER
+
+# At 7B to 9B, the tower's take about 0.4, and those of mixed steps 0.25.
+GIB = {TOWER: 0.5, MIXED: 0.5}
+
+
+def seams() -> list[Seam]:
+    return [Seam("sglang.srt.mem_cache.kv_cache_configurator.mm_runtime_reservation_gb", _reserve)]
+
+
+def _reserve(original: Callable[..., float], **options: Any) -> float:
+    ours = get_device().device == "cuda" and process_model_config().hf_config.model_type in FAMILIES
+    return original(**options) + ours * sum(size for switch, size in GIB.items() if switch.on)
