@@ -1,12 +1,14 @@
 """Shared prefixes under CUDA graphs and the overlap scheduler."""
 
 import contextlib
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from bench.harness import checkpoint
-from bench.harness.judge import Judge
+from bench.harness.judge import Judge, generated
+from bench.harness.prompts import Prompt
 from bench.harness.server import serve
 from sglang_mm_resident._switches import RUN_STEPS
 from tests.server.client import check
@@ -106,3 +108,16 @@ def test_a_later_question_resumes_from_the_state_at_the_image(starting, family):
     server, judge = started.result(), GpuJudge(model, "bfloat16")
     replies = [check(server, judge, prompt) for prompt in about_a_page(seed=12, count=2)]
     assert [reply["meta_info"]["cached_tokens"] for reply in replies] == [0, 1024]
+
+
+@pytest.mark.parametrize("family", MODES)
+def test_short_prompts_fill_a_graph_that_was_captured_on_a_long_one(starting, family):
+    started, model = starting[family]
+    server, judge = started.result(), GpuJudge(model, "bfloat16")
+    prompts = [Prompt(f"{seed}: " + "short, " * 40) for seed in range(12)]
+    ids = [judge.encode(prompt)["input_ids"][0].tolist() for prompt in prompts]
+    sampling, start = prompts[0].generate_body(4)["sampling_params"], len(server.log())
+    body = {"input_ids": ids, "sampling_params": sampling, "return_logprob": True}
+    for prompt, reply in zip(prompts, server.post("/generate", body).json(), strict=True):
+        assert judge.verdict([judge.encode(prompt)], *generated(reply)).right, prompt
+    assert re.search(r"#new-seq: 12, .*graph: True", server.log()[start:])

@@ -3,6 +3,9 @@
 from typing import Any
 
 from sglang.srt.model_executor.cuda_graph_config import Backend
+from sglang.srt.model_executor.runner.prefill_cuda_graph_runner import (
+    get_prefill_num_tokens_to_capture,
+)
 
 from sglang_mm_resident._engine.sharing import Groups, Rule
 from sglang_mm_resident._srt.steps import counters
@@ -19,7 +22,8 @@ def prepare(runner: Any, config: Any) -> None:
     # SGLang asks the outermost backend, which wraps ours where there are linear layers.
     runner.attn_backend.can_run_prefill_cuda_graph = backend.can_run_prefill_cuda_graph
     if graphs.prefill.backend == Backend.BREAKABLE:
-        backend.stay_in_breakable_graphs(max(graphs.prefill.bs), graphs.decode.max_bs)
+        sizes = get_prefill_num_tokens_to_capture(graphs.prefill.bs)
+        backend.stay_in_breakable_graphs(max(sizes), graphs.decode.max_bs)
 
 
 def groups(runner: Any) -> Groups:

@@ -10,7 +10,7 @@ from sglang.srt.layers.attention.attention_registry import (
 from sglang.srt.layers.attention.base_attn_backend import AttentionBackend
 from sglang.srt.mem_cache.layout.paged_view import paged_kv_view
 from sglang.srt.mem_cache.memory_pool import KVWriteLoc
-from sglang.srt.runtime_context import get_exec
+from sglang.srt.runtime_context import get_exec, get_flags
 
 from sglang_mm_resident._engine.runner import Runner
 from sglang_mm_resident._errors import LaunchError
@@ -90,7 +90,9 @@ class StepBackend(AttentionBackend):
             return
         tokens, step = len(forward_batch.out_cache_loc), self._captured.get(False)
         sizes = forward_batch.extend_prefix_lens_cpu, forward_batch.extend_seq_lens_cpu
-        if self._stock and not decodes and self._is_long(*sizes):
+        # A breakable graph is captured from here, on one long prompt, and must hold our kernel.
+        eager = not (decodes or get_flags().dp.capturing_prefill_graph)
+        if self._stock and eager and self._is_long(*sizes):
             self._left_to_stock, STATE[Runner].sharing = True, None
             counters.LONG_STEPS.add()
             self._stock.init_forward_metadata(forward_batch)

@@ -28,7 +28,7 @@ def most_steps(batch: Any) -> int:
     runner, pool = STATE[Runner], pool_of(batch.req_to_token_pool)
     if not (runner.clock and runner.pace and runner.pace.small_step) or batch.has_grammar:
         return 1
-    return 1 if pool and pool.tabled_slots else agreed(runner.clock.small_steps())
+    return agreed(runner.clock.small_steps()) if pool and not pool.tabled_slots else 1
 
 
 class Spread(Forwarded):

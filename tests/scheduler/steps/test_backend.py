@@ -7,7 +7,7 @@ import torch
 from sglang.srt.layers.radix_attention import RadixAttention
 from sglang.srt.mem_cache.memory_pool import MHATokenToKVPool
 from sglang.srt.model_executor.forward_batch_info import ForwardBatch, ForwardMode
-from sglang.srt.runtime_context import get_exec
+from sglang.srt.runtime_context import get_exec, get_flags
 
 from sglang_mm_resident._engine.sharing import Rule
 from sglang_mm_resident._errors import LaunchError
@@ -119,6 +119,15 @@ def test_long_prompts_take_sglangs_attention_and_share_nothing(rig, judge, monke
     rig.drain()
     assert (status.counts["attention.long_steps"], status.counts["shared.mixed.steps"]) == (1, 0)
     assert_right(judge, reqs)
+
+
+def test_a_capture_never_takes_sglangs_attention(rig, monkeypatch):
+    monkeypatch.setattr(backend, "LONG_PAIRS", 0)
+    for capturing in (True, False):
+        monkeypatch.setattr(get_flags().dp, "capturing_prefill_graph", capturing)
+        rig.admit(9, new_tokens=1)
+        rig.drain()
+        assert status.counts["attention.long_steps"] == (not capturing)
 
 
 def test_steps_with_too_many_rows_for_a_graph_share_too(rig, judge):
