@@ -41,7 +41,7 @@ def hooked(monkeypatch):
     monkeypatch.setattr(HookRegistry, "_patched", set())
     monkeypatch.setattr(status, "counts", defaultdict(int))
     monkeypatch.setattr(status, "facts", {})
-    monkeypatch.setattr(STATE, "_parts", {calls.Checked: calls.Checked()})
+    monkeypatch.setattr(STATE, "_parts", {calls.Checked: calls.Checked(on=True)})
     # The full check has tests of its own.
     monkeypatch.setattr(moe_check, "_ROWS", 1)
     use_ue8m0(monkeypatch, False)

@@ -150,4 +150,4 @@ def test_a_graph_follows_new_routing(monkeypatch, device, by_expert):
 def test_other_experts_stay_with_stock_and_say_why(device, options, reason):
     prepared(device, **options)
     assert not status.facts["moe.enabled"] and reason in status.facts["moe.reason"]
-    assert not STATE.of(Checked).shapes
+    assert not STATE.of(Checked).on

@@ -36,6 +36,8 @@ def _check(runner: Any) -> str | None:
     variants = [plan for plan in plans if plan and not isinstance(plan, str)]
     if not variants:
         return "; ".join(reasons) or NO_EXPERTS
+    checked = STATE.of(calls.Checked)
+    checked.on = True
     for variant in variants:
-        STATE.of(calls.Checked).add(variant)
+        checked.add(variant)
     return None

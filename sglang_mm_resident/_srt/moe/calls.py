@@ -36,7 +36,8 @@ REASONS = status.Reasons(
 class Checked:
     """The variants that passed their check."""
 
-    def __init__(self) -> None:
+    def __init__(self, on: bool = False) -> None:
+        self.on = on  # whether some layer uses one
         self.shapes: set[MaskedShape | RoutedShape] = set()
 
     def add(self, shape: MaskedShape | RoutedShape) -> None:

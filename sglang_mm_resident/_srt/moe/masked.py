@@ -82,7 +82,7 @@ def _silu_mul_quant(
     known = len(args) <= 1 and options.keys() <= _KNOWN_OPTIONS  # the first of `args` is topk
     plan = _plan(gateup_output, group_size, options) if known else "unknown_arguments"
     checked = STATE.of(Checked)
-    if not (checked.shapes and (shape := checked.admit(plan))):
+    if not (checked.on and (shape := checked.admit(plan))):
         return original(gateup_output, masked_m, group_size, *args, **options)
     rows = STATE.of(_Expected).mean * shape.experts
     return silu_mul_fp8_quant(gateup_output, masked_m, **vars(shape.spec), expected_rows=rows)

@@ -85,9 +85,7 @@ def _sequence(
     **options: Any,
 ) -> torch.Tensor:
     # Dynamo comes here only from the runner's unfused entry, and would guard on the counters.
-    ours = (
-        not torch.compiler.is_compiling() and options["use_fp8_w8a8"] and STATE.of(Checked).shapes
-    )
+    ours = not torch.compiler.is_compiling() and options["use_fp8_w8a8"] and STATE.of(Checked).on
     if ours and (shape := STATE.of(Checked).admit(_plan(w1, hidden_states.dtype, options))):
         _, _, topk_ids, sources, experts, length, config, *_ = args
         local = topk_ids.int().contiguous() if options["filter_expert"] else None
