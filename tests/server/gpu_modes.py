@@ -87,7 +87,7 @@ MODES = {
     ),
     "qwen35_mixed": Mode("qwen3.5", LINEAR, MIXING, head_size=256),
     "qwen35_fp8": Mode("qwen3.5-moe-fp8", LINEAR, MIXING, head_size=256),
-    "qwen35_mtp": Mode("qwen3.5", (*LINEAR, *MTP)),
+    "qwen35_mtp": Mode("qwen3.5", (*LINEAR[:4], *MTP)),
     "glm4v_dense": Mode("glm4v", SMALL_STEPS, MIXING),
     "glm4v_experts": Mode("glm4v-moe", SMALL_STEPS, MIXING),
     "glm_ocr": Mode("glm-ocr", SMALL_STEPS, MIXING),

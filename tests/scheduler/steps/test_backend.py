@@ -110,7 +110,7 @@ def test_a_second_turn_reads_what_graphs_wrote(rig, judge, replays):
     assert_right(judge, [other, first, second])
 
 
-@pytest.mark.parametrize("tokens", [20, 70], ids=["in place of a graph", "beyond any"])
+@pytest.mark.parametrize("tokens", [20, 260], ids=["in place of a graph", "beyond any"])
 def test_long_prompts_take_sglangs_attention_and_share_nothing(rig, judge, monkeypatch, tokens):
     reqs = rig.until_cached([ask(rig, PAGE, n, new_tokens=24) for n in range(2)])
     status.counts.clear()
