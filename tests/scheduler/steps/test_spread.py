@@ -76,6 +76,15 @@ def test_replies_are_those_of_single_steps(spread, sampling):
     both_ways(spread, lambda: beside(spread, streams, prompts))
 
 
+def test_a_graph_reads_no_row_that_an_earlier_step_left(spread):
+    """Its tiles would lie beyond the step's tokens."""
+    spread.decoding((3,), (4,), (5,))  # padded to 12 rows
+    spread.admit(14)
+    spread.step()
+    backend = spread.runner.attn_backend
+    assert backend._captured.get(False, backend.step).new.sum() == 7 + 3
+
+
 def test_a_prompt_is_scored_as_in_one_piece(spread):
     def submit():
         reqs = beside(spread, [{"new_tokens": 20}], [((40,), {"return_logprob": True})])
