@@ -7,7 +7,7 @@ from setuptools import find_packages, setup
 from setuptools.command.build_py import build_py
 
 TOOLS = "sglang_mm_resident._bench"
-FOR_CONTRIBUTORS = ("decoding", "differences", "gpu_report", "many_images", "soak")
+FOR_CONTRIBUTORS = ("differences", "gpu_report", "soak")
 
 
 class UserTools(build_py):

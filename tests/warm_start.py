@@ -35,7 +35,10 @@ _LIBRARIES = (
     "torch._functorch.aot_autograd torch._inductor.lowering transformers.image_processing_utils "
     "transformers.modeling_utils transformers.models.auto.tokenization_auto flashinfer.moe_ep "
     "openai.types.responses openai.types.realtime numba timm.data gguf aiohttp.web "
-    "quack.compile_utils compressed_tensors xgrammar requests jsonschema"
+    "quack.compile_utils compressed_tensors xgrammar requests jsonschema fastapi zmq.auth.thread "
+    "transformers.models.auto.processing_auto transformers.models.llama.modeling_llama "
+    "transformers.models.qwen2_vl.image_processing_qwen2_vl "
+    "transformers.models.siglip.modeling_siglip transformers.models.clip.modeling_clip"
 )
 # What they, or the loader, read at the start.
 _READ_AT_START = ("TRITON_INTERPRET", "TORCHDYNAMO", "OMP_", "HF_", "LD_", "MALLOC_")
@@ -128,6 +131,8 @@ def main():
         # Some are missing or broken on some platforms. A job that needs one meets its error.
         with contextlib.suppress(Exception):
             importlib.import_module(library)
+    # For each op that SGLang registers, torch would search every module for the caller's line.
+    sys.modules["torch._library.utils"].get_source = lambda _: "unknown"
     for file in reserved:
         os.close(file)
     setproctitle.getproctitle()  # It finds the title by the environment, which a job replaces.

@@ -30,7 +30,6 @@ def measure() -> Report:
     report = Report()
     if torch.cuda.is_available():
         time_on_gpu(report, TOKENS)
-        time_after_projection(report, [tokens for tokens in TOKENS if tokens <= DECODE_TOKENS])
         time_on_host(report)
     else:
         time_twin(report)
@@ -71,33 +70,6 @@ def gpu_targets(times: Times) -> Iterator[Target]:
             yield Target(f"{label},{fusion}, time / SGLang's", ratio, FUSED)
     mean = statistics.geometric_mean(ratios)
     yield Target("MRoPE, geometric mean of time / SGLang's", mean, IN_GEOMETRIC_MEAN)
-
-
-def time_after_projection(report: Report, token_counts: Sequence[int]) -> None:
-    """Back to back, each launch of ours overlaps the last. In a model it follows a GEMM."""
-    rows = report.tables["MRoPE after the qkv projection: microseconds added to it"] = []
-    for shape in SHAPES:
-        for tokens in token_counts:
-            inputs = Inputs(shape, tokens, "cuda")
-            project, calls = _projection(inputs), inputs.contenders()
-            names = [side + fusion for fusion in ("", shape.fusions[-1]) for side in (OURS, SGLANG)]
-            layers = {name: functools.partial(_in_turn, project, calls[name]) for name in names}
-            alone, *others = timing.on_gpu({"projection": project, **layers}).values()
-            columns = (OURS, SGLANG, f"{OURS}, fused", f"{SGLANG}, the same work")
-            added = {name: x.median - alone.median for name, x in zip(columns, others, strict=True)}
-            rows.append({"shape": shape.name, "tokens": tokens, "projection": alone.median} | added)
-
-
-def _projection(inputs: Inputs) -> timing.Call:
-    (tokens, width), hidden = inputs.qkv.shape, inputs.shape.hidden
-    states = inputs.qkv.new_empty(tokens, hidden).normal_()
-    weight = inputs.qkv.new_empty(width, hidden).normal_(std=hidden**-0.5)
-    return functools.partial(torch.mm, states, weight.T, out=inputs.qkv)
-
-
-def _in_turn(*calls: timing.Call) -> None:
-    for call in calls:
-        call()
 
 
 def time_on_host(report: Report) -> None:

@@ -21,7 +21,6 @@ NORM, KV_WRITE = " + norm", " + KV write"
 @dataclass(frozen=True)
 class Shape:
     name: str
-    hidden: int
     q_heads: int
     k_heads: int
     sections: tuple[int, int, int]
@@ -44,10 +43,10 @@ class Shape:
         return 2 * (self.q_heads + self.k_heads) * self.rotary
 
 
-QWEN25_7B = Shape("Qwen2.5-VL-7B", 3584, 28, 4, (16, 24, 24))
-QWEN25_32B = Shape("Qwen2.5-VL-32B tp 2", 5120, 20, 4, (16, 24, 24))
-QWEN3 = Shape("Qwen3-VL-8B", 4096, 32, 8, (24, 20, 20), interleaved=True, has_norm=True)
-GLM = Shape("GLM-4.1V", 4096, 32, 2, (8, 12, 12), neox=False)
+QWEN25_7B = Shape("Qwen2.5-VL-7B", 28, 4, (16, 24, 24))
+QWEN25_32B = Shape("Qwen2.5-VL-32B tp 2", 20, 4, (16, 24, 24))
+QWEN3 = Shape("Qwen3-VL-8B", 32, 8, (24, 20, 20), interleaved=True, has_norm=True)
+GLM = Shape("GLM-4.1V", 32, 2, (8, 12, 12), neox=False)
 SHAPES = (QWEN25_7B, QWEN25_32B, QWEN3, GLM)
 
 

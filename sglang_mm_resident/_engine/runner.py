@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 import torch
@@ -31,12 +31,13 @@ class Decoder(Protocol):
     def sample(self) -> torch.Tensor: ...
 
 
-class Sharing(NamedTuple):
-    """The step being launched reads a prefix once for its decode rows."""
+@dataclass
+class Visit:
+    """What the layers need to know of the steps that are being launched."""
 
-    spared: int  # keys that each layer does not read
-    mixed: bool
-    rows: int
+    spared_keys: int = 0  # that each layer does not read, as it reads a prefix once
+    spreads: bool = False
+    mixed_rows: int = 0  # the decode rows of a mixed step, which follow its prompts
 
 
 @dataclass
@@ -46,17 +47,15 @@ class Runner:
     pace: Pace | None = None  # mixed steps
     groups: Groups | None = None  # shared prefixes
     clock: Clock | None = None  # runs
-    # Of the visit that is being launched.
-    sharing: Sharing | None = None
-    spreads: bool = False
+    visit: Visit = field(default_factory=Visit)
 
     @contextlib.contextmanager
-    def launching(self, sharing: Sharing | None, spreads: bool = False) -> Iterator[None]:
-        self.sharing, self.spreads = sharing, spreads
+    def launching(self, visit: Visit) -> Iterator[None]:
+        self.visit = visit
         try:
             yield
         finally:
-            self.sharing, self.spreads = None, False
+            self.visit = Visit()
 
     def decode(
         self, plan: Plan, tokens: torch.Tensor, decoder: Decoder, sample_last: bool = True

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from sglang.srt.plugins import hook_registry
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
 from sglang_mm_resident._errors import not_installed
@@ -91,11 +92,25 @@ class _Chain(NamedTuple):
         return original(*args, **kwargs)
 
 
+@functools.cache
+def _unsearched() -> set[str]:
+    """The registry searches every module for imports of each target. Nothing imports a method."""
+    search, ours = hook_registry._propagate_patch, set()
+
+    def unless_ours(original: Any, wrapped: Any, owner: Any) -> int:
+        name = f"{getattr(original, '__module__', '')}.{getattr(original, '__qualname__', '')}"
+        return 0 if isinstance(owner, type) and name in ours else search(original, wrapped, owner)
+
+    hook_registry._propagate_patch = unless_ours
+    return ours
+
+
 def register(seams: Iterable[Seam]) -> None:
     by_target = defaultdict(list)
     for seam in seams:
         by_target[seam.target].append(seam.hook)
     for target, hooks in by_target.items():
+        _unsearched().add(target)  # which spares a launch 2 s
         kind = HookType.REPLACE if isinstance(hooks[0], type) else HookType.AROUND
         HookRegistry.register(target, _Chain(hooks) if hooks[1:] else hooks[0], kind)
 

@@ -6,8 +6,8 @@ from sglang.srt.model_executor.model_runner import ModelRunner
 
 from sglang_mm_resident._srt import (
     fixes,
-    graph_memory,
     media,
+    memory,
     moe,
     positions,
     replicas,
@@ -43,6 +43,6 @@ def seams() -> list[Seam]:
             uses=("init_attention_backends",),
         ),
         *reporting.seams(),
-        *graph_memory.seams(),
+        memory.GRAPHS,
         *(seam for feature in FEATURES for seam in feature.seams()),
     ]

@@ -8,6 +8,7 @@ from safetensors.torch import load_file
 from bench.harness import checkpoint, fp8, language, shapes
 from bench.harness.judge import Judge
 from bench.harness.prompts import Image, Prompt
+from tests.server.fp8_judge import Fp8Judge
 
 # Of the published checkpoints, less their draft layers and PaddleOCR's unused tables.
 BILLIONS = {
@@ -47,7 +48,7 @@ def test_only_dummy_weights_get_made_up_routing():
 )
 def test_rounding_cannot_hide_a_position_that_ignores_the_image(tmp_path, family, monkeypatch):
     model = checkpoint.build(tmp_path, family, head_size=256 if family == "qwen3.5" else 128)
-    judge = fp8.Fp8Judge(model) if family.endswith("-fp8") else Judge(model, "bfloat16")
+    judge = Fp8Judge(model) if family.endswith("-fp8") else Judge(model, "bfloat16")
     history = [judge.encode(PROMPT)]
     with monkeypatch.context() as patch:
         counted = torch.arange(history[0]["input_ids"].numel() + len(TOKENS)).expand(3, -1)
@@ -68,8 +69,8 @@ def test_fp8_is_judged_by_the_stored_weights_with_the_room_that_its_rounding_nee
         assert torch.equal(stored[name].float() * scales, meant[name])
     judges = (
         Judge(model / fp8.TWIN, "bfloat16"),
-        fp8.Fp8Judge(model),
-        fp8.Fp8Judge(model, kv_cache=True),
+        Fp8Judge(model),
+        Fp8Judge(model, kv_cache=True),
     )
     half, products, cache = (j.verdict([j.encode(PROMPT)], TOKENS, None).tolerance for j in judges)
     assert 2 * half < products != cache

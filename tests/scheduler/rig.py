@@ -65,6 +65,7 @@ class Rig:
         args.resolve_once()
         publish(args, role="scheduler", ranks=SpawnRanks(world_rank=0, dp_rank=None, gpu_id=0))
         self.scheduler = Scheduler(args, PortArgs.init_new(args))
+        self.scheduler.idle_sleeper = None
         self.runner = self.scheduler.tp_worker.model_runner
         self.table = self.runner.req_to_token_pool
         self.device = self.table.req_to_token.device
@@ -193,7 +194,7 @@ class Rig:
     def _checked_forward(self, forward_batch, *args, **kwargs):
         ends = forward_batch.seq_lens.tolist()
         widths = forward_batch.extend_seq_lens_cpu or [1] * len(ends)
-        if self.ours.spreads:  # the lengths are already those of its last step
+        if self.ours.visit.spreads:  # the lengths are already those of its last step
             ends = list(map(sum, zip(forward_batch.extend_prefix_lens_cpu, widths, strict=True)))
         linear = [i for end, n in zip(ends, widths, strict=True) for i in range(end - n, end)]
         assert forward_batch.positions.tolist() == linear  # attention and the KV cache use these

@@ -2,9 +2,21 @@
 
 import base64
 import io
+import os
+import re
+from importlib.metadata import files
+from pathlib import Path
 
-from bench.harness.ffmpeg import library_env as library_env
 from bench.harness.prompts import Image, Video
+
+
+def library_env(directory):
+    """Links PyAV's FFmpeg under the names that torchcodec seeks, so no system package is needed."""
+    for path in files("av") or ():
+        if found := re.fullmatch(r"(lib(?:av|sw)\w+)-\w+(\.so\.\d+)[.\d]*", path.name):
+            (directory / "".join(found.groups())).symlink_to(libraries := Path(path.locate()))
+    search = [str(directory), str(libraries.parent), os.environ.get("LD_LIBRARY_PATH")]
+    return {"LD_LIBRARY_PATH": os.pathsep.join(filter(None, search))}
 
 
 class Clip(Video):

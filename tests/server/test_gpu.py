@@ -19,12 +19,12 @@ import torch
 
 from bench.errors import tail
 from bench.harness import checkpoint
-from bench.harness.fp8 import Fp8Judge
 from bench.harness.judge import Judge
 from bench.harness.prompts import Image, Prompt
 from bench.harness.server import launch, stop, wait_until_ready
 from tests.server import adapter, client
 from tests.server.conversations import Conversations
+from tests.server.fp8_judge import Fp8Judge
 from tests.server.gpu_modes import COMMON_ENV, FP8_KV, LORA, MIXING, MODES, SLOTS, SMALL_STEPS, Mode
 
 pytestmark = [pytest.mark.gpu, pytest.mark.xdist_group("servers")]

@@ -218,7 +218,7 @@ def test_nothing_waits_for_the_device_even_on_a_new_grid(family, monkeypatch):
     source, tower = build(family)
     if not GPU:  # its attention reads the bounds, unlike a GPU's
         monkeypatch.setattr(
-            hooks, "LAYERS", hooks.LAYERS._replace(attend=lambda *given: given[1][:, 2])
+            hooks, "LAYERS", hooks.LAYERS._replace(attention=lambda _: lambda qkv, *_: qkv[:, 2])
         )
     serve(tower)
     for grid in map(torch.tensor, BATCHES):
@@ -303,7 +303,7 @@ def test_our_attention_gives_graphs_to_a_tower_without_flash(without_flash, monk
     assert error(source, tower, [[1, 10, 16], [2, 2, 4]]) < ERROR
     assert report()["graph_replays"] == 1
     monkeypatch.setenv(_switches.ATTENTION.variable, "0")
-    assert "fa3" in WHY_NO_GRAPHS(STATE[Towers][tower].forward.parts)
+    assert "fa3" in WHY_NO_GRAPHS(STATE[Towers][tower].forward)
 
 
 def test_a_wrong_frame_attention_stops_the_launch(without_flash, monkeypatch):

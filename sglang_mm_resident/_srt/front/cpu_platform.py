@@ -64,6 +64,7 @@ class TorchCpuPlatform(CpuDeviceMixin, SRTPlatform):
                 setattr(server_args, name, value)
         if server_args.attention_backend in (None, "intel_amx"):
             server_args.attention_backend = self.get_default_attention_backend()
+        server_args.sleep_on_idle = True  # or an idle scheduler would keep a core from the rest
         if server_args.dtype == "auto":
             server_args.dtype = "float32"
         if server_args.dtype == "float32":  # or linear attention would round its last inputs

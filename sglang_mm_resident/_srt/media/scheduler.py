@@ -1,15 +1,14 @@
 """Gives a scheduler its vision runner, and the store its memory."""
 
-from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
 import torch
-from sglang.srt.runtime_context import get_exec, get_parallel, get_schedule, process_model_config
+from sglang.srt.runtime_context import get_exec, get_schedule, process_model_config
 
 from sglang_mm_resident._families import FAMILIES
-from sglang_mm_resident._srt import compat, flags, selfcheck, status
+from sglang_mm_resident._srt import compat, flags, memory, ranks, selfcheck, status
 from sglang_mm_resident._srt.media import item, placing, rules, steps
 from sglang_mm_resident._srt.seams import Seam
 from sglang_mm_resident._srt.state import STATE
@@ -37,8 +36,7 @@ _COUNTERS = RunnerCounters(
 
 
 def seams() -> list[Seam]:
-    reservation = "sglang.srt.mem_cache.kv_cache_configurator.mm_runtime_reservation_gb"
-    return [Seam(reservation, _reserve), *steps.seams(), *placing.seams()]
+    return [_RESERVATION, *steps.seams(), *placing.seams()]
 
 
 def prepare(runner: Any) -> None:
@@ -73,10 +71,7 @@ def _start(kind: type[VisionRunner], runner: Any, store: EmbeddingStore) -> Visi
 
 
 def why_not_ahead(server_args: Any) -> str | None:
-    ranks = get_parallel()
-    if ranks.pp_size > 1 or ranks.attn_tp_size != ranks.tp_size:
-        return "ranks that share the model run different steps"
-    return flags.first_set(server_args, _NEED_A_STEP)
+    return ranks.why_out_of_step() or flags.first_set(server_args, _NEED_A_STEP)
 
 
 def _step_stream(runner: Any) -> AbstractContextManager[Any]:
@@ -122,6 +117,8 @@ def _store_bytes() -> int:
     return 1 << (torch.cuda.mem_get_info()[1] // _DEVICE_SHARE).bit_length() - 1
 
 
-def _reserve(original: Callable[..., float], **options: Any) -> float:
-    ours = not rules.why_not_model(process_model_config())
-    return original(**options) + ours * _store_bytes() / 2**30
+def _reserved_gib() -> float:
+    return 0 if rules.why_not_model(process_model_config()) else _store_bytes() / 2**30
+
+
+_RESERVATION = memory.reserving(_reserved_gib)

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from sglang.srt.arg_groups import overrides
+from sglang.srt.utils import is_cuda
 
 from sglang_mm_resident._srt import status
 from sglang_mm_resident._srt.seams import Seam
@@ -28,6 +29,7 @@ def seams() -> list[Seam]:
         logprobs,
         media_end,
         pieces,
+        recurrent,
         results,
         sampling,
         stalls,
@@ -37,6 +39,7 @@ def seams() -> list[Seam]:
         launch,
         *([admit] if MIXED.on or SHARED.on else []),
         *([pieces, intake, logprobs, stalls] if MIXED.on else []),
+        *([recurrent] if MIXED.on and is_cuda() else []),
         *([media_end] if SHARED.on else []),
         *([results, sampling] if RUNS.on else []),
     ]
@@ -67,7 +70,7 @@ def prepare(model_runner: Any) -> None:
     runner = STATE.put(Runner())
     counters.start(counters.RUNS)
     if mixes:
-        runner.pace = Pace(*settings.step_limits(args))
+        runner.pace = Pace(*settings.step_limits(args), mixes=not config.speculative_algorithm)
         # A number would be summed over ranks.
         status.facts["mixed.step_tokens"] = str(runner.pace.step_tokens)
         counters.start(counters.MIXED)

@@ -3,7 +3,6 @@
 from typing import Any, ClassVar, NamedTuple
 
 from sglang.srt.managers.scheduler import AddReqResult, PrefillAdder
-from sglang.srt.runtime_context import get_spec
 
 from sglang_mm_resident._engine.pace import Pace
 from sglang_mm_resident._engine.runner import Runner
@@ -55,7 +54,7 @@ class StepAdder(PrefillAdder):
         self._pace = STATE[Runner].pace if has_decoders(self.running_batch) else None
         if self._pace:
             streams = self.running_batch.batch_size()
-            tokens = self._pace.choose(streams, not get_spec().speculative_algorithm)
+            tokens = self._pace.choose(streams)
             self._step = min(tokens + streams, self._pace.step_tokens)
             self._allow(tokens)
 

@@ -48,7 +48,9 @@ class StepBackend(AttentionBackend):
         device = self._key_slots.device
         self.tiling = op.tiling_for(*layers.shape(self._layers[0]), chip_of(device))
         self._no_plan = torch.zeros(self.tiling.table_size, dtype=torch.int32, device=device)
-        self._captured: dict[bool, Step] = {}  # by whether the graphs decode
+        # What the graphs read.
+        self.prefill_room: Step | None = None
+        self._decode_room: Step | None = None
         name = get_exec().kernel.attention_backend
         self._stock = None if name == "triton" else ATTENTION_BACKENDS[name](runner)
         self._left_to_stock = False
@@ -57,13 +59,13 @@ class StepBackend(AttentionBackend):
 
     def init_cuda_graph_state(self, max_bs: int, max_num_tokens: int) -> None:
         """Graphs take turns, so they can share a page table as long as the context."""
-        step = self._captured.get(False)
+        step = self.prefill_room
         if not (step and step.holds(max_bs, max_num_tokens)):
             step = self._blank(max_bs, max_num_tokens, self._key_slots.shape[1])
-        self._captured[True] = step
+        self._decode_room = step
 
     def init_prefill_cuda_graph_state(self, *, max_num_tokens: int, max_req_slots: int) -> None:
-        self._captured[False] = self._blank(max_req_slots, max_num_tokens, self._key_slots.shape[1])
+        self.prefill_room = self._blank(max_req_slots, max_num_tokens, self._key_slots.shape[1])
 
     def stay_in_breakable_graphs(self, tokens: int, rows: int) -> None:
         """Those would stop at each of our layers, to call it from Python."""
@@ -76,45 +78,48 @@ class StepBackend(AttentionBackend):
 
     def takes(self, cached: list[int], new: list[int]) -> bool:
         """Whether those rows suit our kernel, and fit any graphs that it is in."""
-        step = self._captured.get(False)
-        return (not step or step.holds(len(new), sum(new))) and not self._is_long(cached, new)
+        return self._fits(len(new), sum(new)) and not self._is_long(cached, new)
 
     def can_run_prefill_cuda_graph(self, batch: Any) -> bool:
         """A spread run replays the graphs itself."""
         rows = batch.extend_prefix_lens_cpu, batch.extend_seq_lens_cpu
-        return not STATE[Runner].spreads and self.takes(*rows)
+        return not STATE[Runner].visit.spreads and self.takes(*rows)
 
     def init_forward_metadata(self, forward_batch: Any) -> None:
         rows, decodes = forward_batch.batch_size, forward_batch.forward_mode.is_decode()
         if not rows:
             return
-        tokens, step = len(forward_batch.out_cache_loc), self._captured.get(False)
+        tokens, visit = len(forward_batch.out_cache_loc), STATE[Runner].visit
         sizes = forward_batch.extend_prefix_lens_cpu, forward_batch.extend_seq_lens_cpu
         # A breakable graph is captured from here, on one long prompt, and must hold our kernel.
-        eager = not (decodes or get_flags().dp.capturing_prefill_graph)
-        if self._stock and eager and self._is_long(*sizes):
-            self._left_to_stock, STATE[Runner].sharing = True, None
+        ours = decodes or visit.spreads or get_flags().dp.capturing_prefill_graph
+        if self._stock and not ours and self._is_long(*sizes):
+            self._left_to_stock, visit.spared_keys = True, 0
             counters.LONG_STEPS.add()
             self._stock.init_forward_metadata(forward_batch)
             return
-        if step and step.holds(rows, tokens):
+        if (step := self.prefill_room) and self._fits(rows, tokens):
             step.new[rows:] = 0  # a full graph reads every row
         else:
             step = self._blank(rows, tokens, int(forward_batch.seq_lens_cpu.max()))
         self._load(step, forward_batch)
-        tiles.cut(self.step)
+        if not visit.spreads:  # each piece is cut on its own
+            tiles.cut(self.step)
 
     def init_forward_metadata_out_graph(self, forward_batch: Any, in_capture: bool = False) -> None:
-        self._load(self._captured[forward_batch.forward_mode.is_decode()], forward_batch)
+        room = self._decode_room if forward_batch.forward_mode.is_decode() else self.prefill_room
+        assert room is not None
+        self._load(room, forward_batch)
 
     def init_forward_metadata_in_graph(self, forward_batch: Any) -> None:
         tiles.cut(self.step)
 
+    def _fits(self, rows: int, tokens: int) -> bool:
+        return not self.prefill_room or self.prefill_room.holds(rows, tokens)
+
     def _is_long(self, cached: list[int], new: list[int]) -> bool:
-        pairs = sum(n * (keys + n // 2) for keys, n in zip(cached, new, strict=True) if n > 1)
-        step = self._captured.get(False)
-        graphless = step and not step.holds(0, sum(new))
-        return self._stock is not None and bool(graphless or pairs > LONG_PAIRS)
+        pairs = (n * (keys + n // 2) for keys, n in zip(cached, new, strict=True) if n > 1)
+        return self._stock is not None and (not self._fits(0, sum(new)) or sum(pairs) > LONG_PAIRS)
 
     def _blank(self, rows: int, tokens: int, keys: int) -> Step:
         groups = STATE[Runner].groups
@@ -123,8 +128,8 @@ class StepBackend(AttentionBackend):
 
     def _load(self, room: Step, batch: Any) -> None:
         decodes, first_planned = batch.forward_mode.is_decode(), NO_PLAN
-        if sharing := STATE[Runner].sharing:  # the decode rows follow the prompts
-            first_planned = 0 if decodes else len(batch.extend_seq_lens_cpu) - sharing.rows
+        if (visit := STATE[Runner].visit).spared_keys:
+            first_planned = 0 if decodes else len(batch.extend_seq_lens_cpu) - visit.mixed_rows
         new = None if decodes else batch.extend_seq_lens
         self.step, self._left_to_stock = room.first(batch.batch_size), False
         self.step.load(self._key_slots, batch.req_pool_indices, batch.seq_lens, new, first_planned)

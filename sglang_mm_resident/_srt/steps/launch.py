@@ -9,14 +9,15 @@ from sglang.srt.runtime_context import get_schedule
 
 from sglang_mm_resident._engine.clock import Clock, Overlap
 from sglang_mm_resident._engine.plan import Pieces, Plan
-from sglang_mm_resident._engine.runner import Runner, Sharing
+from sglang_mm_resident._engine.runner import Runner, Visit
+from sglang_mm_resident._engine.sharing import Groups
 from sglang_mm_resident._srt.known import stock_field
+from sglang_mm_resident._srt.ranks import agreed
 from sglang_mm_resident._srt.seams import Seam
 from sglang_mm_resident._srt.state import STATE
 from sglang_mm_resident._srt.steps import counters, decoders, linear, slots
 from sglang_mm_resident._srt.steps.backend import backend_of
 from sglang_mm_resident._srt.steps.prefixes import cached_prefix
-from sglang_mm_resident._srt.steps.ranks import agreed
 from sglang_mm_resident._srt.steps.results import Run, Steps
 from sglang_mm_resident._srt.steps.spread import Spread
 from sglang_mm_resident.kernels._step_attention.plan import MOST_ROWS
@@ -29,25 +30,24 @@ def seams() -> list[Seam]:
 def _visit(original: Callable[..., Any], scheduler: Any, batch: Any, *args: Any, **kw: Any) -> Any:
     runner, mixed = STATE[Runner], batch.forward_mode.is_mixed()
     rows = batch.reqs if batch.forward_mode.is_decode() else mixed and batch.decoding_reqs
-    sharing = None
+    visit = Visit(mixed_rows=len(rows) if mixed and rows else 0)
     if rows and runner.groups:
         with _step_stream(scheduler):
-            sharing = _sharing(runner, rows, mixed)
+            visit.spared_keys = _spared_keys(runner.groups, rows)
     spread = _spread(scheduler, runner, batch) if mixed else None
-    steps = spread.plan.steps if spread else 1
+    steps, visit.spreads = spread.plan.steps if spread else 1, spread is not None
     with (
-        runner.launching(sharing, spreads=steps > 1),
+        runner.launching(visit),
         spread.in_place_of_the_layers() if spread else contextlib.nullcontext(),
-        _without_decode_media(batch, mixed and runner.pace),
+        _without_decode_media(batch, visit.mixed_rows if runner.pace else 0),
     ):
         result = original(scheduler, batch, *args, **kw)
-        sharing = runner.sharing  # long prompts turn it down
     counters.VISITS.add()
     counters.STEPS.add(steps)
     if spread:
         result.can_run_cuda_graph = spread.replayed
         counters.SPREAD.add(steps)
-    _count_sharing(sharing, steps, result.can_run_cuda_graph)
+    _count_sharing(visit, steps, result.can_run_cuda_graph)
     if mixed and runner.pace:
         (counters.REPLAYED if result.can_run_cuda_graph else counters.EAGER).add(steps)
     if runner.clock:
@@ -66,7 +66,7 @@ def _spread(scheduler: Any, runner: Runner, batch: Any) -> Spread | None:
         return None
     if not (later := slots.plan_for(batch, batch.decoding_reqs, steps - 1)):
         return None
-    rows, _ = slots.extend(scheduler, batch, later, prompts)
+    rows, _ = slots.extend(scheduler, batch, later)
     plan = later.from_step_before()
     pieces = Pieces(cached, new, max(pace.piece, -(-sum(new) // plan.steps)), plan.rows.device)
     return Spread(model_runner, rows, plan, pieces)
@@ -80,14 +80,12 @@ def _run(scheduler: Any, runner: Runner, clock: Clock, batch: Any, spread: Sprea
     run, plan = Run(linear.take_over(batch) if decodes else []), None
     if spread:
         with _step_stream(scheduler):
-            run.earlier = Steps.copied(spread, spread.tokens)
+            run.steps, run.spread = Steps.copied(spread, spread.tokens), True
     elif plan := _plan(scheduler, runner, clock, batch, prompt_tokens):
-        gap = batch.reqs.index(batch.chunked_req) if len(plan.counts) < len(batch.reqs) else None
-        skipped = slice(0) if gap is None else slice(gap, gap + 1)
-        rows, cache_slots = slots.extend(scheduler, batch, plan, skipped)
+        rows, cache_slots = slots.extend(scheduler, batch, plan)
         run.saves += linear.follow(rows, plan)
         with _step_stream(scheduler, after_scheduler=True):
-            run.later = _decode(scheduler, runner, rows, plan, cache_slots)
+            run.steps = _decode(scheduler, runner, rows, plan, cache_slots)
         counters.STEPS.add(plan.steps)
     clock.end(stream, prompt_tokens, plan.steps if plan else 0)
     return run
@@ -131,32 +129,29 @@ def _overlap(model_runner: Any, batch: Any) -> Overlap:
 def _decode(scheduler: Any, runner: Runner, rows: Any, plan: Plan, cache_slots: Any) -> Steps:
     relay = scheduler.future_map
     rows.input_ids = last_tokens = relay.output_tokens_buf[rows.req_pool_indices]
-    sharing = _sharing(runner, rows.reqs, False) if runner.groups else None
-    with runner.launching(sharing):
+    visit = Visit(_spared_keys(runner.groups, rows.reqs) if runner.groups else 0)
+    with runner.launching(visit):
         decoder = decoders.choose(scheduler.tp_worker.model_runner, rows, plan, cache_slots)
         tokens = runner.decode(plan, last_tokens, decoder)
-    _count_sharing(sharing, plan.steps, decoder.replayed)
+    _count_sharing(visit, plan.steps, decoder.replayed)
     relay.stash_bonus_tokens(rows.req_pool_indices, tokens[-1])
     return Steps.copied(decoder, tokens)
 
 
-def _sharing(runner: Runner, reqs: Sequence[Any], mixed: bool) -> Sharing | None:
-    assert runner.groups is not None
+def _spared_keys(groups: Groups, reqs: Sequence[Any]) -> int:
     if len(reqs) > MOST_ROWS:
         counters.UNSHARED.add("rows")
-        return None
+        return 0
     if any(req.beam_group for req in reqs):  # a beam's rows are not its requests
-        return None
-    prefixes, lengths = [cached_prefix(req) for req in reqs], [req.seqlen for req in reqs]
-    spared = runner.groups.prepare(prefixes, lengths)
-    return Sharing(spared, mixed, len(reqs)) if spared else None
+        return 0
+    return groups.prepare([cached_prefix(req) for req in reqs], [req.seqlen for req in reqs])
 
 
-def _count_sharing(sharing: Sharing | None, steps: int, replayed: bool) -> None:
-    if sharing:
-        (counters.SHARED_MIXED if sharing.mixed else counters.SHARED_DECODES).add(steps)
-        counters.SHARED_REPLAYED.add(steps * (sharing.mixed and replayed))
-        counters.NOT_READ.add(sharing.spared * steps)
+def _count_sharing(visit: Visit, steps: int, replayed: bool) -> None:
+    if visit.spared_keys:
+        (counters.SHARED_MIXED if visit.mixed_rows else counters.SHARED_DECODES).add(steps)
+        counters.SHARED_REPLAYED.add(steps * bool(visit.mixed_rows and replayed))
+        counters.NOT_READ.add(visit.spared_keys * steps)
 
 
 def _step_stream(scheduler: Any, after_scheduler: bool = False) -> Any:
@@ -168,10 +163,10 @@ def _step_stream(scheduler: Any, after_scheduler: bool = False) -> Any:
 
 
 @contextlib.contextmanager
-def _without_decode_media(batch: Any, hide: object) -> Iterator[None]:
+def _without_decode_media(batch: Any, rows: int) -> Iterator[None]:
     """Stock would walk each decode row's images, to find that none is in this step."""
     media = batch.multimodal_inputs
-    if hide and (rows := len(batch.decoding_reqs)):
+    if rows:
         batch.multimodal_inputs = media[:-rows] + [None] * rows
     try:
         yield

@@ -55,8 +55,8 @@ class Steps(NamedTuple):
 @dataclass
 class Run:
     saves: list[linear.Save]
-    later: Steps | None = None
-    earlier: Steps | None = None  # where the prompts were spread, SGLang's step is the last
+    steps: Steps | None = None
+    spread: bool = False  # then SGLang's step is the last, and not the first
 
 
 def seams() -> list[Seam]:
@@ -86,20 +86,20 @@ def _after_prompts(original: Callable[..., None], processor: Any, batch: Any, re
     """First tokens go out before any later steps have ended."""
     _wait(result)
     run = _run_of(result)
-    if run and run.later and batch.has_grammar:
+    if run and run.steps and batch.has_grammar:
         processor.resolve_output_ids(result, batch)
-    if run and run.earlier:
-        processor.process_batch_result_decode(run.earlier.rows, _commit(processor, run, None))
+    if run and run.steps and run.spread:
+        processor.process_batch_result_decode(run.steps.rows, _commit(processor, run, None))
     original(processor, batch, result)
-    if run and run.later:
-        processor.process_batch_result_decode(run.later.rows, _commit(processor, run, None))
+    if run and run.steps and not run.spread:
+        processor.process_batch_result_decode(run.steps.rows, _commit(processor, run, None))
 
 
 def _after_decoding(original: Callable[..., None], processor: Any, batch: Any, result: Any) -> None:
     if run := _run_of(result):
         _wait(result)
-        if run.later:
-            batch, result = run.later.rows, _commit(processor, run, result)
+        if run.steps:
+            batch, result = run.steps.rows, _commit(processor, run, result)
         else:
             _file_saves(processor, run, batch, uncommitted=1)
     if result.output_emitted and batch.return_logprob:  # those are sent too
@@ -110,9 +110,8 @@ def _after_decoding(original: Callable[..., None], processor: Any, batch: Any, r
 
 def _commit(processor: Any, run: Run, first: Any) -> Any:
     """Sends the tokens, and returns the result from which SGLang releases what has finished."""
-    steps = run.earlier or run.later
-    assert steps is not None
-    rows, counts, result, _ = steps
+    assert run.steps is not None
+    rows, counts, result, _ = run.steps
     _wait(result)
     parts = [(first, [1] * len(counts))] if first else []
     live = {row: req for row, req in enumerate(rows.reqs) if processor.still_in_batch(req)}
@@ -184,7 +183,7 @@ def _release(original: Callable[..., None], retirer: Any, req: Any, **options: A
 
 def _finishing(original: Callable[..., list[Any]], scheduler: Any, batch: Any) -> list[Any]:
     """SGLang counts on one token in flight."""
-    if not any(run and (run.earlier or run.later) for run in _in_flight(scheduler)):
+    if not any(run and run.steps for run in _in_flight(scheduler)):
         return original(scheduler, batch)
     return [req for req in batch.reqs if req.inflight_steps and slots.room(req) <= 0]
 
@@ -192,7 +191,7 @@ def _finishing(original: Callable[..., list[Any]], scheduler: Any, batch: Any) -
 def _grammars_are_ahead(original: Callable[..., bool], scheduler: Any, last_batch: Any) -> bool:
     """A retraction would drop tokens that they have accepted."""
     runs = _in_flight(scheduler) if last_batch else []
-    ahead = any(run and run.later and run.later.rows.has_grammar for run in runs)
+    ahead = any(run and run.steps and run.steps.rows.has_grammar for run in runs)
     return ahead or original(scheduler, last_batch)
 
 

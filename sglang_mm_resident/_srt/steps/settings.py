@@ -75,25 +75,22 @@ def _resolve_mixed(server_args: Any) -> None:
         kept.append("--prefill-decode-interval")
     # A mixed step would give its decode rows no drafts, so there the pieces take turns with them.
     if not config.speculative_algorithm:
-        settings |= {"enable_mixed_chunk": True, **_backends(server_args, config, model)}
+        settings |= {"enable_mixed_chunk": True, **_decode_backend(server_args, config)}
+    if rules.has_linear_layers(model) and rules.has_graphs(config):
+        # Outside a graph, each linear layer costs the host a millisecond. Only Triton's fit in one.
+        os.environ.setdefault("SGLANG_ENABLE_GDN_PREFILL_GRAPH_EXTEND", "1")
+        if not config.linear_attn_prefill_backend:
+            settings["linear_attn_prefill_backend"] = config.linear_attn_backend
     overrides.declare_resolution(server_args, MIXED.variable, **settings)
     if kept:
         logger.warning("mm_resident: mixed steps keep what you set: %s", ", ".join(kept))
 
 
-def _backends(server_args: Any, config: Any, model: Any) -> dict[str, str]:
-    """Only those that the user left to SGLang."""
-    chosen = {}
+def _decode_backend(server_args: Any, config: Any) -> dict[str, str]:
+    """On Hopper, SGLang decodes Qwen3-VL with FlashInfer, which plans each step on the host."""
     unset = server_args.attention_backend is server_args.decode_attention_backend is None
-    # On Hopper, SGLang decodes Qwen3-VL with FlashInfer, which plans each step on the host.
-    if unset and overrides.attention_backends_of(config) == ("fa3", "flashinfer"):
-        chosen["decode_attention_backend"] = "fa3"
-    if rules.has_linear_layers(model) and rules.has_graphs(config):
-        # Outside a graph, each linear layer costs the host a millisecond. Only Triton's fit in one.
-        os.environ.setdefault("SGLANG_ENABLE_GDN_PREFILL_GRAPH_EXTEND", "1")
-        if not config.linear_attn_prefill_backend:
-            chosen["linear_attn_prefill_backend"] = config.linear_attn_backend
-    return chosen
+    split = overrides.attention_backends_of(config) == ("fa3", "flashinfer")
+    return {"decode_attention_backend": "fa3"} if unset and split else {}
 
 
 def _prefill_graphs(config: Any, model: Any, given: set[str], chunk: int) -> dict[str, Any]:

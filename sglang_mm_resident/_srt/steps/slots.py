@@ -40,19 +40,20 @@ def _fits(batch: Any, plan: Plan) -> bool:
     return check_decode_capacity(batch.tree_cache, allocator, num_tokens=tokens)
 
 
-def extend(scheduler: Any, batch: Any, plan: Plan, gap: slice) -> tuple[Any, torch.Tensor]:
-    """Moves `batch` to the end of the run, but for its rows in `gap`.
+def extend(scheduler: Any, batch: Any, plan: Plan) -> tuple[Any, torch.Tensor]:
+    """Moves `batch` to the end of the run, but for the prompts that the plan lacks.
 
     Returns the others as a decode batch, and their new slots.
     """
     rows = copy.copy(batch)
     added = plan.rows[2]
     counts = torch.from_numpy(plan.counts)
-    if skipped := len(batch.reqs[gap]):
-        rows.filter_batch(keep_indices=[*range(gap.start), *range(gap.stop, len(batch.reqs))])
+    if skipped := len(batch.reqs) - len(counts):  # they stand together
+        planned = np.isin([req.kv.req_pool_idx for req in batch.reqs], plan.slots)
+        rows.filter_batch(keep_indices=planned.nonzero()[0].tolist())
+        gap = int(planned.argmin())
         added, counts = (
-            torch.cat([x[: gap.start], x.new_zeros(skipped), x[gap.start :]])
-            for x in (added, counts)
+            torch.cat([x[:gap], x.new_zeros(skipped), x[gap:]]) for x in (added, counts)
         )
     # New tensors, as the step in flight reads the old ones.
     batch.seq_lens, batch.seq_lens_cpu = batch.seq_lens + added, batch.seq_lens_cpu + counts

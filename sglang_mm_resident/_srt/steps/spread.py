@@ -14,10 +14,10 @@ from sglang.srt.model_executor.runner import prefill_cuda_graph_runner as stock
 
 from sglang_mm_resident._engine.plan import Pieces, Plan
 from sglang_mm_resident._engine.runner import Runner
+from sglang_mm_resident._srt.ranks import agreed
 from sglang_mm_resident._srt.state import STATE
 from sglang_mm_resident._srt.steps.backend import backend_of
 from sglang_mm_resident._srt.steps.decoders import Forwarded
-from sglang_mm_resident._srt.steps.ranks import agreed
 from sglang_mm_resident._state.deltas import pool_of
 
 _DEEPSTACK = "input_deepstack_embeds"

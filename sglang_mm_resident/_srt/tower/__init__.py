@@ -73,9 +73,8 @@ def prepare(runner: Any) -> None:
 @torch.no_grad()
 def start(owner: Any, graphs: bool = True) -> Tower:
     """Checks and compiles the kernels, and captures the graphs."""
-    parts = _kind_of(owner).parts(owner)
-    ours = Tower(Forward(parts, LAYERS), _COUNTERS)
+    ours = Tower(Forward(_kind_of(owner).parts(owner), LAYERS), _COUNTERS)
     check.check_kernels(ours.forward)
-    if graphs and status.decide("tower.graphs", rules.why_no_graphs(parts), log=False):
+    if graphs and status.decide("tower.graphs", rules.why_no_graphs(ours.forward), log=False):
         ours.graphs = check.checked_graphs(ours.forward)
     return ours

@@ -1,5 +1,6 @@
 """What our tower needs to know of SGLang's layers."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from sglang.srt.layers.quantization.unquant import UnquantizedLinearMethod
 from transformers.activations import GELUTanh
 
 from sglang_mm_resident._switches import ATTENTION
-from sglang_mm_resident._vision.tower.parts import Layers
+from sglang_mm_resident._vision.tower.parts import Attend, Layers
 from sglang_mm_resident.kernels import _frame_attention
 from sglang_mm_resident.kernels._window_attention import attend_within
 
@@ -38,11 +39,15 @@ def takes_our_attention(attention: Any) -> bool:
     return plain and (by_default or ATTENTION.asked_for)
 
 
-def _attend(attention: Any, qkv: torch.Tensor, bounds: torch.Tensor, longest: int) -> torch.Tensor:
+def _attention(attention: Any) -> Attend:
     if takes_our_attention(attention):
-        return _frame_attention.frame_attention(qkv, bounds)
-    if attention.qkv_backend_name == "sdpa":
-        return attend_within(qkv, bounds)  # SGLang's may mask every pair of a batch's patches
+        return lambda qkv, bounds, _: _frame_attention.frame_attention(qkv, bounds)
+    if attention.qkv_backend_name == "sdpa":  # SGLang's may mask every pair of a batch's patches
+        return lambda qkv, bounds, _: attend_within(qkv, bounds)
+    return partial(_attend, attention)
+
+
+def _attend(attention: Any, qkv: torch.Tensor, bounds: torch.Tensor, longest: int) -> torch.Tensor:
     q, k, v = (x if attention.pass_strided_qkv else x.contiguous() for x in qkv.unbind(1))
     # Only Triton's backend reads the lengths, which would cost the others a launch.
     lengths = bounds.diff() if attention.qkv_backend_name == "triton_attn" else None
@@ -52,4 +57,4 @@ def _attend(attention: Any, qkv: torch.Tensor, bounds: torch.Tensor, longest: in
     )
 
 
-LAYERS = Layers(_is_plain, _activation_name, _attend, graph_capture)
+LAYERS = Layers(_is_plain, _activation_name, _attention, graph_capture)

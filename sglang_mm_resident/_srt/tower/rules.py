@@ -9,9 +9,11 @@ from sglang.srt.layers.linear import LinearBase
 from sglang.srt.model_executor.cuda_graph_config import cuda_graph_fully_disabled
 from sglang.srt.runtime_context import get_disagg, get_exec, get_parallel
 
+from sglang_mm_resident._srt import ranks
 from sglang_mm_resident._srt.tower.layers import LAYERS, takes_our_attention
 from sglang_mm_resident._switches import TOWER
-from sglang_mm_resident._vision.tower.parts import Kind, Parts
+from sglang_mm_resident._vision.tower.forward import Forward
+from sglang_mm_resident._vision.tower.parts import Kind
 from sglang_mm_resident.kernels._window_attention import LONGEST_WINDOW
 
 # These take the frames' bounds and nothing else that the tower must prepare.
@@ -63,16 +65,17 @@ def why_no_graphs_on_this_server(device_type: str) -> str | None:
     return None
 
 
-def why_no_graphs(parts: Parts) -> str | None:
-    attention, device = parts.blocks[0].attention, parts.convolution.weight.device
+def why_no_graphs(forward: Forward) -> str | None:
+    parts, attention, device = forward.parts, forward.parts.blocks[0].attention, forward.device
     if reason := why_no_graphs_on_this_server(device.type):
         return reason
-    free, ranks = torch.tensor(torch.cuda.mem_get_info(device)[0], device="cpu"), get_parallel()
-    if attention.tp_size > 1:
-        if ranks.pp_size > 1 or ranks.attn_tp_size != ranks.tp_size:
-            return "ranks that share the model run different steps"
+    free = torch.tensor(torch.cuda.mem_get_info(device)[0], device="cpu")
+    if forward.split:
+        if reason := ranks.why_out_of_step():
+            return reason
         # Graphs pad, so either every rank has them or none does.
-        torch.distributed.all_reduce(free, torch.distributed.ReduceOp.MIN, ranks.tp_group.cpu_group)
+        group = get_parallel().tp_group.cpu_group
+        torch.distributed.all_reduce(free, torch.distributed.ReduceOp.MIN, group)
     if free < _FREE_BYTES_FOR_GRAPHS:
         return f"less than {_FREE_BYTES_FOR_GRAPHS >> 30} GiB is free beside the KV cache"
     if attention.qkv_backend_name != "fa3" and not takes_our_attention(attention):

@@ -31,6 +31,7 @@ class Forward:
         self.device, self.dtype, self.patch_width = weight.device, weight.dtype, weight[0].numel()
         self.heads, self.size = attention.num_attention_heads_per_partition, attention.head_size
         self._mlps = [mlp.halves(block.mlp, parts.mlp_layers, layers) for block in parts.blocks]
+        self._attend = [layers.attention(block.attention) for block in parts.blocks]
         adding = [
             layer
             for block, halves in zip(parts.blocks, self._mlps, strict=True)
@@ -77,7 +78,7 @@ class Forward:
             eps = parts.head_norm_eps
             norm = () if eps is None else (attention.q_norm.weight, attention.k_norm.weight, eps)
             _vision_rotary.vision_rotary(qkv, cos_sin, *norm)
-            mixed = self.layers.attend(attention, qkv, tables.frame_bounds, tables.longest_frame)
+            mixed = self._attend[index](qkv, tables.frame_bounds, tables.longest_frame)
         x.add(attention.proj, mixed.flatten(1))
         x.add(halves.last, halves.hidden(x.normed(norm2)))
 

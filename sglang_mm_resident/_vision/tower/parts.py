@@ -12,6 +12,8 @@ from sglang_mm_resident._vision.tower.residual import Residual
 
 # Turns each cell of patches into one token.
 Merge = Callable[[Residual], torch.Tensor]
+# Takes the packed qkv, the frames' bounds and the longest frame.
+Attend = Callable[[torch.Tensor, torch.Tensor, int], torch.Tensor]
 
 
 class Block(NamedTuple):
@@ -53,8 +55,7 @@ class Layers(NamedTuple):
 
     is_plain: Callable[[Any], bool]  # its weight and bias say all that it does
     activation_name: Callable[[Any], str | None]
-    # Takes a block's attention, the packed qkv, the frames' bounds and the longest frame.
-    attend: Callable[[Any, torch.Tensor, torch.Tensor, int], torch.Tensor]
+    attention: Callable[[Any], Attend]  # takes a block's
     # Takes a stream. Within it, a graph on that stream may hold the ranks' collectives.
     capturing_ranks: Callable[[Any], AbstractContextManager[Any]] = nullcontext
 

@@ -216,10 +216,13 @@ def test_speculation_takes_turns_and_never_mixes(resolve, monkeypatch):
     assert rules.why_not_mixed_resolved(args) is None and not config.enable_mixed_chunk
 
 
-def test_linear_layers_are_captured(resolve, shape, monkeypatch):
+@pytest.mark.parametrize("drafts", [None, "EAGLE"])
+def test_linear_layers_are_captured(resolve, shape, monkeypatch, drafts):
     monkeypatch.setattr(os, "environ", dict(os.environ))
-    _, config = resolve("--model-path", shape("qwen3.5-9b"), "--disable-radix-cache")
-    assert config.enable_mixed_chunk and config.linear_attn_prefill_backend == "triton"
+    flags = "--model-path", shape("qwen3.5-9b"), "--disable-radix-cache"
+    _, config = resolve(*flags, speculative_algorithm=drafts)
+    assert config.enable_mixed_chunk == (drafts is None)
+    assert config.linear_attn_prefill_backend == "triton"
     assert os.environ["SGLANG_ENABLE_GDN_PREFILL_GRAPH_EXTEND"] == "1"
     assert config.cuda_graph_config.prefill.backend != "full"
 

@@ -19,7 +19,7 @@ STEP, STEPS = 10, 3
 
 @pytest.fixture(params=["eager", "graphs"])
 def spread(rig, request, monkeypatch):
-    monkeypatch.setattr(rig.ours, "pace", Pace(32, 32, STEP))
+    monkeypatch.setattr(rig.ours, "pace", Pace(32, 32, small_step=STEP))
     monkeypatch.setattr(rig.ours.clock, "small_steps", lambda: STEPS)
     monkeypatch.setattr(rig.ours.clock, "steps", lambda *_: 1)
     if request.param == "graphs":
@@ -82,7 +82,7 @@ def test_a_graph_reads_no_row_that_an_earlier_step_left(spread):
     spread.admit(14)
     spread.step()
     backend = spread.runner.attn_backend
-    assert backend._captured.get(False, backend.step).new.sum() == 7 + 3
+    assert (backend.prefill_room or backend.step).new.sum() == 7 + 3
 
 
 def test_a_prompt_is_scored_as_in_one_piece(spread):
@@ -158,4 +158,4 @@ def test_a_grammar_keeps_a_visit_to_one_step(spread):
 )
 def test_pieces_grow_with_the_backlog_of_each_stream(streams, backlog, piece, tokens):
     pace = Pace(1536, 0, small_step=192, small_steps=3, backlog=backlog)
-    assert (pace.choose(streams, mixes=True), pace.piece) == (tokens, piece)
+    assert (pace.choose(streams), pace.piece) == (tokens, piece)

@@ -12,3 +12,9 @@ def agreed(steps: int) -> int:
     shared = torch.tensor([steps], device="cpu")
     torch.distributed.broadcast(shared, ranks.ranks[0], ranks.cpu_group)
     return int(shared)
+
+
+def why_out_of_step() -> str | None:
+    ranks = get_parallel()
+    apart = ranks.pp_size > 1 or ranks.attn_tp_size != ranks.tp_size
+    return "ranks that share the model run different steps" if apart else None
