@@ -95,7 +95,7 @@ class _Chain(NamedTuple):
 @functools.cache
 def _unsearched() -> set[str]:
     """The registry searches every module for imports of each target. Nothing imports a method."""
-    search, ours = hook_registry._propagate_patch, set()
+    search, ours = hook_registry._propagate_patch, set[str]()
 
     def unless_ours(original: Any, wrapped: Any, owner: Any) -> int:
         name = f"{getattr(original, '__module__', '')}.{getattr(original, '__qualname__', '')}"
