@@ -1,6 +1,6 @@
 """What we know of SGLang's flags and request fields. All else gets stock's scheduling.
 
-A flag is a name or a pattern. A test fails when SGLang has a flag or a field that is not here.
+A flag is a name or a pattern. A test fails when SGLang has an unclassified flag or field.
 """
 
 import fnmatch
@@ -35,86 +35,6 @@ STOCK_FIELDS = {
         "token_type_ids",
     ]
 }
-# These bear on no step, or only together with a field above or a flag below.
-HARMLESS_FIELDS = [
-    "rid",
-    "http_worker_ipc",
-    "input_text",
-    "time_stats",
-    "no_logs",
-    "return_bytes",
-    "return_entropy",
-    "routing_key",
-    "routed_dp_rank",
-    "mm_routing_labels",
-    "session_id",
-    "kv_hints",
-    "lora_name",
-    "routed_experts_start_len",
-    "sampling_logprobs_mode",
-    "bootstrap_host",
-    "bootstrap_port",
-    "bootstrap_room",
-    "bootstrap_pair_key",
-    "decode_tp_size",
-    "disagg_prefill_dp_rank",
-    "need_wait_for_mm_inputs",
-    "num_items_assigned",
-    "encoder_urls",
-    "pp_prefetch_ticketed",
-    "external_cache_hit_length",
-    "external_cache_store_start",
-    "custom_params",
-    "is_normalized",
-    "skip_special_tokens",
-    "spaces_between_special_tokens",
-    "no_stop_trim",
-]
-# Mixed steps and runs give these stock's replies.
-HANDLED_FIELDS = [
-    "input_ids",
-    "mm_inputs",
-    "sampling_params",
-    "stream",
-    "priority",
-    "lora_id",
-    "extra_key",
-    "cache_salt",
-    "filler_seed",
-    "require_reasoning",
-    "return_logprob",
-    "logprob_start_len",
-    "top_logprobs_num",
-    "token_ids_logprob",
-    "return_flat_raw_top_logprobs",
-    "n",
-    "max_new_tokens",
-    "min_new_tokens",
-    "ignore_eos",
-    "stream_interval",
-    "stop",
-    "stop_token_ids",
-    "stop_regex",
-    "stop_strs",
-    "stop_regex_strs",
-    "stop_str_max_len",
-    "stop_regex_max_len",
-    "temperature",
-    "top_p",
-    "top_k",
-    "min_p",
-    "frequency_penalty",
-    "presence_penalty",
-    "repetition_penalty",
-    "logit_bias",
-    "sampling_seed",
-    "json_schema",
-    "regex",
-    "ebnf",
-    "ebnf_full_assistant",
-    "structural_tag",
-]
-
 # With one of these, steps are neither mixed nor in runs.
 STOCK_FLAGS = [
     "dllm_algorithm",

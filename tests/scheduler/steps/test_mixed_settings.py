@@ -21,6 +21,7 @@ from sglang_mm_resident._engine import sizes
 from sglang_mm_resident._srt import known
 from sglang_mm_resident._srt.steps import rules, settings
 from tests.scheduler.conftest import DEVICE_FLAGS
+from tests.scheduler.steps.request_fields import HANDLED_FIELDS, HARMLESS_FIELDS
 
 
 @pytest.fixture
@@ -149,9 +150,7 @@ def test_every_flag_is_classified():
 
 def test_every_field_of_a_request_is_classified_once():
     fields = [*TokenizedGenerateReqInput.__struct_fields__, *SamplingParams.__struct_fields__]
-    assert sorted(fields) == sorted(
-        [*known.STOCK_FIELDS, *known.HARMLESS_FIELDS, *known.HANDLED_FIELDS]
-    )
+    assert sorted(fields) == sorted([*known.STOCK_FIELDS, *HARMLESS_FIELDS, *HANDLED_FIELDS])
 
 
 def test_a_flag_that_nobody_classified_gets_stocks_scheduling(resolve, monkeypatch):
