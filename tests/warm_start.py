@@ -35,7 +35,7 @@ _LIBRARIES = (
     "torch._functorch.aot_autograd torch._inductor.lowering transformers.image_processing_utils "
     "transformers.modeling_utils transformers.models.auto.tokenization_auto flashinfer.moe_ep "
     "openai.types.responses openai.types.realtime numba timm.data gguf aiohttp.web "
-    "quack.compile_utils compressed_tensors xgrammar requests jsonschema fastapi zmq.auth.thread "
+    "quack.compile_utils compressed_tensors xgrammar requests jsonschema zmq.auth.thread "
     "transformers.models.auto.processing_auto transformers.models.llama.modeling_llama "
     "transformers.models.qwen2_vl.image_processing_qwen2_vl "
     "transformers.models.siglip.modeling_siglip transformers.models.clip.modeling_clip"
