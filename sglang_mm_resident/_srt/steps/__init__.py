@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from sglang.srt.arg_groups import overrides
-from sglang.srt.utils import is_cuda
 
 from sglang_mm_resident._srt import status
 from sglang_mm_resident._srt.seams import Seam
@@ -29,7 +28,6 @@ def seams() -> list[Seam]:
         logprobs,
         media_end,
         pieces,
-        recurrent,
         results,
         sampling,
         stalls,
@@ -39,7 +37,6 @@ def seams() -> list[Seam]:
         launch,
         *([admit] if MIXED.on or SHARED.on else []),
         *([pieces, intake, logprobs, stalls] if MIXED.on else []),
-        *([recurrent] if MIXED.on and is_cuda() else []),
         *([media_end] if SHARED.on else []),
         *([results, sampling] if RUNS.on else []),
     ]
