@@ -12,6 +12,8 @@ def install():
 
 def _multiply_in_fp32():
     """A bf16 product sums in fp32 and rounds once. Without AVX-512, torch's is 8 times slower."""
+    from sglang.srt.layers.logits_processor import LogitsProcessor
+
     widened = functools.cache(torch.Tensor.float)
 
     def quick(rows, weight, bias=None):
@@ -19,7 +21,10 @@ def _multiply_in_fp32():
         product = product if bias is None else product + bias
         return product.to(rows.dtype).contiguous().unflatten(0, rows.shape[:-1])
 
-    torch.nn.functional.linear = quick
+    def logits(_, hidden_states, lm_head, *more, **options):
+        return quick(hidden_states, lm_head.weight)
+
+    torch.nn.functional.linear, LogitsProcessor._compute_lm_head = quick, logits
 
 
 def _skip_padded_queries():

@@ -81,9 +81,10 @@ def install(rig, patch, decode, prefill=(), slots=0):
         patch.setattr(rig.runner, "attn_backend", StepBackend(rig.runner))
     patch.setattr(op, "step_attention", kernel(op.step_attention))
     patch.setattr(tiles, "cut", kernel(tiles.cut))
-    if prefill:
-        _capture_prefill(rig, patch, prefill, slots)
-    _capture_decode(rig, patch, decode)
+    with mock.patch("gc.collect"):  # SGLang's, around a capture, take longer than most tests
+        if prefill:
+            _capture_prefill(rig, patch, prefill, slots)
+        _capture_decode(rig, patch, decode)
 
 
 def _capture_prefill(rig, patch, sizes, slots):
