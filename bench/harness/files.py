@@ -20,10 +20,10 @@ def scene(width: int, height: int, seed: int) -> pil.Image:
     return pil.fromarray(soft + draw.integers(0, 16, (height, width, 1), np.uint8))
 
 
-def mp4(frames: Iterable[np.ndarray], fps: int, degrees: int = 0, **x264: str) -> bytes:
+def mp4(frames: Iterable[np.ndarray], fps: int, degrees: int) -> bytes:
     """H.264 with B-frames, which a player turns anticlockwise by `degrees`."""
     with av.open(file := io.BytesIO(), "w", format="mp4") as container:
-        stream = container.add_stream("h264", fps, {"preset": "superfast"} | x264)
+        stream = container.add_stream("h264", fps, {"preset": "superfast"})
         stream.set_display_rotation(degrees)
         stream.thread_count = 1
         for number, pixels in enumerate(frames):
