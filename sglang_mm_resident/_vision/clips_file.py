@@ -32,6 +32,9 @@ _FORMATS = (
     *("gif", "apng", "ivf", "obu", "mjpeg", "yuv4mpegpipe", *_UNTIMED, *_SOUND),
 )
 _ONLY_THIS_FILE = {"format_whitelist": ",".join(_FORMATS), "protocol_whitelist": "none"}
+_PYAV = int(av.__version__.partition(".")[0])
+# A title need not be UTF-8. PyAV 19 always allows that, and has no such option.
+_ANY_TAGS: dict[str, Any] = {"metadata_errors": "replace"} if _PYAV < 19 else {}
 _STILL_BRANDS = (b"heic", b"heix", b"mif1", b"avif")
 # Matroska and FLV round times to milliseconds.
 _ROUNDING = 0.00101
@@ -49,9 +52,7 @@ def video_stream(data: bytes) -> Iterator[Any]:
         raise Refusal("media", "it is a transparent AVIF animation. Convert it to WebM or APNG.")
     try:
         # With `options`, PyAV 16.1 crashes on a format that finds its streams late, such as FLV.
-        container = av.open(
-            io.BytesIO(data), "r", container_options=_ONLY_THIS_FILE, metadata_errors="replace"
-        )
+        container = av.open(io.BytesIO(data), "r", container_options=_ONLY_THIS_FILE, **_ANY_TAGS)
     except (av.FFmpegError, OSError):
         if data[4:8] == b"ftyp":
             message = "its MP4 index is missing or damaged, as when a file is cut short."

@@ -7,6 +7,7 @@ from typing import Any
 
 import av
 import numpy as np
+from av.filter import Graph
 from av.video.reformatter import Colorspace, VideoReformatter
 from PIL import Image, ImageOps
 
@@ -93,7 +94,7 @@ def _rgb(frame: av.VideoFrame, size: Size, converter: VideoReformatter) -> np.nd
 
 def _deinterlaced(frame: av.VideoFrame) -> Any:
     """Its first field, filled in from the second wherever that leaves no comb."""
-    graph = av.filter.Graph()
+    graph = Graph()
     source = graph.add_buffer(None, frame.width, frame.height, frame.format, None, Fraction(1))
     graph.link_nodes(source, graph.add("yadif"), graph.add("buffersink")).configure()
     graph.push(frame)

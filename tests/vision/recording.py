@@ -48,17 +48,18 @@ def record(
 ):
     with av.open(file := io.BytesIO(), "w", format=container, options=muxer) as output:
         stream = output.add_stream(codec, rate, QUICK.get(codec, {}) | (options or {}))
-        stream.height, stream.width = frames[0].shape[:2]
-        stream.pix_fmt, stream.thread_count = pix_fmt, 1
+        encoder = stream.codec_context
+        encoder.height, encoder.width = frames[0].shape[:2]
+        encoder.pix_fmt, encoder.thread_count = pix_fmt, 1
         if codec == "libx265":
-            extra = stream.options.get("x265-params", "")
+            extra = encoder.options.get("x265-params", "")
             # With B-frames, x265 gives a clip of one or two frames a random time of decoding.
             extra = "bframes=0" if len(frames) < 3 else extra
-            stream.options["x265-params"] = f"log-level=none:pools=none:{extra}"
+            encoder.options["x265-params"] = f"log-level=none:pools=none:{extra}"
         elif codec not in QUICK:
-            stream.bit_rate = 2_000_000
+            encoder.bit_rate = 2_000_000
         if times is not None:
-            stream.codec_context.time_base = Fraction(1, 1000)
+            encoder.time_base = Fraction(1, 1000)
         prepare(stream)
         for number, pixels in enumerate(frames):
             frame = av.VideoFrame.from_ndarray(pixels, "rgba" if pixels.shape[2] == 4 else "rgb24")

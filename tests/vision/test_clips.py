@@ -122,6 +122,14 @@ def test_one_frame(container):
     assert numbers(decode(clip, [0, 0])) == [5, 5]
 
 
+@pytest.mark.parametrize("container", ["avi", "matroska"])
+def test_a_title_in_a_windows_code_page(container):
+    data = record(numbered(3), container, prepare=lambda s: s.metadata.update(title="Cafe noir"))
+    assert b"Cafe noir" in data
+    clip = open_clip(data.replace(b"Cafe noir", "Café noir".encode("cp1252")))
+    assert numbers(decode(clip)) == [0, 1, 2]
+
+
 def test_an_edit_list_hides_what_was_trimmed():
     def trim(packets):
         for packet in packets:
