@@ -44,7 +44,7 @@ lint: .venv/.installed
 memcheck: .venv/.installed
 	tests/kernels/memcheck $(ARGS)
 
-gpu-report: .venv/.installed .venv/.sglang-0.5.23
+gpu-report: .venv/.installed
 	$(if $(MODEL),,$(error Give a model: make gpu-report MODEL=Qwen/Qwen2.5-VL-7B-Instruct))
 	$(BIN)/python -m bench.gpu_report --model-path "$(MODEL)" $(ARGS)
 

@@ -9,12 +9,12 @@ from typing import Any
 
 import torch
 
+from .errors import unwind_on_signals
 from .harness import checkpoint
 from .harness.files import Logo, PhoneClip, PhonePhoto
 from .harness.judge import Judge, generated
 from .harness.prompts import Prompt
 from .harness.server import Server, ServerError, serve
-from .harness.signals import unwind_on_signals
 
 CHATS = {
     "text": Prompt("What is the capital of France?"),

@@ -14,11 +14,10 @@ from typing import NamedTuple
 
 from tabulate import tabulate
 
-from . import lines
-from .errors import BenchError, exit_code, note, tail
+from . import inputs
+from .errors import BenchError, exit_code, note, tail, unwind_on_signals
 from .harness.server import serve
 from .harness.shapes import is_weightless
-from .harness.signals import unwind_on_signals
 from .options import integer, next_free
 from .serving import machine, results_file
 from .serving.cli import check_server_flags
@@ -28,6 +27,14 @@ from .serving.presets import DEFAULT, PRESETS
 PARTS = ("tests", "kernels", "host-cost", "serving", "accuracy")
 DONE, FAILED, NOT_RUN = "done", "**failed**", "not run"
 _RECORD = "steps.json"  # what a later run needs, to carry on with this report
+_TESTS = (
+    "-q",
+    "--tb=short",
+    "--disable-warnings",
+    "-nauto",
+    "--maxprocesses=8",
+    "--dist=loadgroup",
+)
 _QUICK = {"only": ["serving"], "rounds": 2, "num_prompts": 64}
 # Small caches let both servers fit on one GPU, and few graphs let them start soon.
 _SHARING = (
@@ -42,32 +49,28 @@ class Step(NamedTuple):
     server: contextlib.AbstractContextManager | None = None  # the command gets its --port
 
 
-def plan(args: argparse.Namespace, on_gpu: bool) -> Iterator[Step]:
+def plan(args: argparse.Namespace) -> Iterator[Step]:
     def given(**options: object) -> list[str]:
         return [f"--{name.replace('_', '-')}={value}" for name, value in options.items() if value]
 
+    flags = server_flags([args.preset], args.server_flags)
     if "tests" in args.only:
-        pytest = ("pytest", "-q", "--tb=short", "-ra", "--disable-warnings")
-        yield Step("Kernel tests", (*pytest, "tests/kernels", "-m", "not gpu"))
-        yield Step("SGLang's layers", (*pytest, "tests/srt", "-m", "not gpu"))
-        yield Step("SGLang's scheduler", (*pytest, "tests/scheduler"))
-        if on_gpu:
-            yield Step("Tests that need a GPU", (*pytest, "tests", "-m", "gpu"))
+        yield Step("Tests", ("pytest", *_TESTS, "-m", "gpu or on_device"))
     if "kernels" in args.only:
         yield Step("Kernels against their peers", ["bench.kernels"])
-    if "host-cost" in args.only:
-        yield Step("Host cost of a step", ["bench.host_cost"])
-    if "serving" in args.only:
-        words = given(model_path=args.model_path, preset=args.preset, rounds=args.rounds)
-        words += given(num_prompts=args.num_prompts, dataset_path=args.sharegpt_path)
-        words += given(output=args.output / "serving-ours.json")
-        sharing = _SHARING if args.quick else ()
-        yield Step("Throughput", ("bench.serving", *words, *sharing, *args.server_flags))
+    size = f":num-prompts={args.num_prompts}" if args.num_prompts else ""
+    # The host's cost shows most in a lone stream.
+    loads = {"serving": f"{args.preset}{size}", "host-cost": "single:name=host-cost"}
+    if parts := [part for part in loads if part in args.only]:
+        words = given(model_path=args.model_path, rounds=args.rounds)
+        words += given(dataset_path="serving" in parts and args.sharegpt_path)
+        words += given(output=args.output / f"{'-'.join(parts)}.json")
+        words += ["--preset", *(loads[part] for part in parts), *_SHARING * args.quick]
+        yield Step(f"Speed: {' and '.join(parts)}", ("bench.serving", *words, *flags))
     if "accuracy" in args.only and is_weightless(args.server_flags) and not args.dataset_path:
         note("Accuracy is left out, as dummy weights give noise. --dataset-path runs it anyway.")
     elif "accuracy" in args.only:
         words = given(dataset_path=args.dataset_path, limit=args.limit, max_tokens=args.max_tokens)
-        flags = server_flags([args.preset], args.server_flags)
         files = {name: args.output / f"{args.task}-{name}.jsonl" for name in ("stock", "ours")}
         for name, file in files.items():
             command = ("bench.accuracy", args.task, *words, "--output", file)
@@ -108,7 +111,7 @@ def run(steps: Sequence[Step], facts: dict[str, str], folder: Path) -> int:
     """Repeats no step that an earlier run in `folder` did. Returns how many have failed."""
     record, report = folder / _RECORD, {}
     if record.exists():
-        earlier = lines.document(record, "is damaged")
+        earlier = inputs.document(record, "is damaged")
         results_file.require_same(folder, earlier["facts"], facts)
         report = earlier["steps"]
     due = [step for step in steps if report.get(step.title, [NOT_RUN])[0] != DONE]
@@ -184,7 +187,7 @@ def _report(args: argparse.Namespace) -> int:
     args.preset = args.preset or ("cpu" if no_gpu else "short" if args.quick else DEFAULT)
     settings = {k: v for k, v in vars(args).items() if v and k not in ("only", "output")}
     facts |= {name.replace("_", " "): str(value) for name, value in settings.items()}
-    if not (steps := list(plan(args, facts["device"] == "cuda"))):
+    if not (steps := list(plan(args))):
         raise BenchError("no step is left to run")
     failed = run(steps, facts, args.output)
     print(f"Report: {args.output / 'report.md'} (failed steps: {failed})")

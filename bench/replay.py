@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from sglang_mm_resident._vision.options import NAMES
 
-from . import lines
+from . import inputs
 from .errors import BenchError, note
 
 ROUTE = "/v1/chat/completions"
@@ -31,7 +31,7 @@ class Entry(NamedTuple):
 def read(path: Path) -> list[Entry]:
     """An entry of an OpenAI batch file holds its request under "body"."""
     entries = []
-    for place, entry in lines.entries(path):
+    for place, entry in inputs.entries(path):
         name = None if entry.get("custom_id") is None else str(entry["custom_id"])
         try:
             entries.append(Entry(place, name, _body(entry)))

@@ -1,17 +1,10 @@
 """What the launcher and `check` both do before SGLang reads their flags."""
 
 import os
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from types import ModuleType
 
 from sglang_mm_resident import _plugin, _switches
 from sglang_mm_resident._errors import not_installed
-
-
-class SGLang(NamedTuple):
-    prepare_server_args: Callable[[list[str]], Any]
-    run_server: Callable[[Any], None]
-    kill_process_tree: Callable[..., None]
 
 
 def switch_on() -> bool:
@@ -21,15 +14,14 @@ def switch_on() -> bool:
     return _plugin.wanted()
 
 
-def load_sglang(argv: list[str]) -> SGLang:
+def load_sglang(argv: list[str]) -> ModuleType:
+    """Its launcher's module, once the plugins are loaded."""
     _plugin.choose_platform(argv)
 
     # Importing SGLang picks the platform, so it has to come after the line above.
     try:
-        from sglang.launch_server import run_server
+        from sglang import launch_server
         from sglang.srt.plugins import load_plugins
-        from sglang.srt.server_args import prepare_server_args
-        from sglang.srt.utils import kill_process_tree
     except ImportError as error:
         raise not_installed(str(error)) from error
 
@@ -39,4 +31,4 @@ def load_sglang(argv: list[str]) -> SGLang:
         from sglang_mm_resident._srt.front import launch
 
         seams.require(launch.seams())
-    return SGLang(prepare_server_args, run_server, kill_process_tree)
+    return launch_server

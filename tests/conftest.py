@@ -29,6 +29,9 @@ def pytest_runtest_setup(item):
 @pytest.hookimpl(wrapper=True)
 def pytest_collection_modifyitems(config, items):
     """The scheduler's tests run in their own process, so -k must keep the test that starts it."""
+    for item in items:
+        if "device" in item.fixturenames:
+            item.add_marker(pytest.mark.on_device)
     starters = [item for item in items if item.path.name == "test_scheduler.py"]
     yield
     if config.option.keyword:

@@ -4,14 +4,14 @@ import sys
 
 import pytest
 
-from bench.harness.versions import NEWEST_VERSION, OLDEST_ENV, OLDEST_VERSION
+from tests.versions import NEWEST_VERSION, OLDEST_ENV, OLDEST_VERSION
 
 
 @pytest.mark.parametrize(
     ("version", "folder", "env"),
     [
-        (NEWEST_VERSION, "", {}),
-        (NEWEST_VERSION, "linear", {"RIG": "linear"}),
+        pytest.param(NEWEST_VERSION, "", {}, marks=pytest.mark.on_device),
+        pytest.param(NEWEST_VERSION, "linear", {"RIG": "linear"}, marks=pytest.mark.on_device),
         (OLDEST_VERSION, "", OLDEST_ENV),
     ],
 )

@@ -5,7 +5,7 @@ still a child of whoever asked for it, with its own arguments, environment and f
 SGLang and our package itself, since both read the environment as they are imported.
 
 Forks share their hash seed, so the test of tensor parallelism sets COLD. It starts as a user's
-server does, and so do those of installs and of `sglang serve`, whose commands are not listed here.
+server does, and so do those of installs, whose commands are not listed here.
 """
 
 import _posixsubprocess
@@ -22,6 +22,7 @@ import runpy
 import socket
 import subprocess
 import sys
+import sysconfig
 import threading
 import time
 from pathlib import Path
@@ -30,6 +31,7 @@ from typing import NamedTuple
 import setproctitle
 
 COLD = {"TEST_COLD_START": "1"}
+SGLANG = f"{sysconfig.get_path('scripts')}/sglang"
 
 _LIBRARIES = (
     "torch._functorch.aot_autograd torch._inductor.lowering transformers.image_processing_utils "
@@ -44,7 +46,7 @@ _LIBRARIES = (
 _READ_AT_START = ("TRITON_INTERPRET", "TORCHDYNAMO", "OMP_", "HF_", "LD_", "MALLOC_")
 # Each of these imports SGLang.
 _MODULES = (
-    "sglang.launch_server sglang_mm_resident.launch_server sglang_mm_resident pytest bench.soak "
+    "sglang.launch_server sglang_mm_resident.launch_server sglang_mm_resident pytest tests.soak "
     "bench.serving tests.patches.cases tests.server.offline"
 )
 _PR_SET_CHILD_SUBREAPER = 36
@@ -89,7 +91,8 @@ def _start(*arguments):
 
 def _imports_sglang(words):
     by_module = words[:1] == ["-m"] and words[1] in _MODULES.split()
-    return by_module or (words[:1], words[-1:]) == (["-c"], ["--multiprocessing-fork"])
+    worker = (words[:1], words[-1:]) == (["-c"], ["--multiprocessing-fork"])
+    return by_module or worker or words[:1] == [SGLANG]
 
 
 def _settings(env):
@@ -107,7 +110,7 @@ def _adopting_orphans():
         prctl(_PR_SET_CHILD_SUBREAPER, 0, 0, 0, 0)
 
 
-@functools.lru_cache(maxsize=3)
+@functools.lru_cache(maxsize=5)
 def _new_template(owner, settings):
     """A socket to a process that forks on request, and ends when the socket closes."""
     ours, its = socket.socketpair(type=socket.SOCK_SEQPACKET)
@@ -195,6 +198,10 @@ def _run(job, files):
     os.environ.clear()
     os.environ.update(job.env)
     sys.path[:1] = [job.folder, *filter(None, job.env.get("PYTHONPATH", "").split(os.pathsep))]
+    if job.words[0] == SGLANG:
+        sys.argv = job.words
+        runpy.run_path(SGLANG, run_name="__main__")
+        return
     flag, program, *arguments = job.words
     sys.argv = [flag, *arguments]
     if flag == "-m":

@@ -8,14 +8,14 @@ import requests
 from requests.adapters import HTTPAdapter
 from urllib3.util import Retry
 
+from sglang_mm_resident._control import authorization
+
+from .. import endpoint
 from ..errors import BenchError, note
 from ..replay import LENGTH_FIELDS, ROUTE
-from .records import Header
-from .server import Server
+from .records import Header, Server
 
 _PASSING = (408, 429, 500, 502, 503, 504)
-_MALFORMED = (ValueError, LookupError, TypeError, RecursionError)
-_PROBE_TIMEOUT = 30
 _BACKOFF = 1.0  # Waits 0, 2, 4, 8... seconds, or as long as Retry-After asks.
 
 
@@ -24,9 +24,8 @@ class RequestFailed(Exception):
 
 
 class Client:
-    def __init__(self, url: str, api_key: str | None, *, retries: int, timeout: float) -> None:
+    def __init__(self, url: str, retries: int, timeout: float) -> None:
         self.url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
-        self._headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
         self._timeout = timeout
         self._retry = Retry(
             total=retries,
@@ -37,21 +36,19 @@ class Client:
         )
 
     def choose_model(self, wanted: str | None) -> str:
-        models = self._models()
+        models = endpoint.models(self.url)
         if wanted in models or (wanted is None and len(models) == 1):
             return wanted or models[0]
         raise BenchError(f"--model must name one of the models at {self.url}: {models}")
 
     def describe(self) -> tuple[dict[str, Any], Server]:
         """Our extension's report, if it runs, and the rest of what SGLang tells about itself."""
-        reply = self._probe("/server_info")
-        if reply.status_code in _PASSING:  # A proxy may answer so for any route but OpenAI's.
-            note(f"warning: the server's flags go unrecorded; /server_info gave {_describe(reply)}")
         try:
-            info = reply.json()
-            return dict(info.get("mm_resident") or {}), Server.from_info(info)
-        except (*_MALFORMED, AttributeError):  # Not SGLang.
+            info = endpoint.CONTROL.get(self.url, "/server_info")
+        except BenchError as error:  # Another engine, or a proxy with only OpenAI's routes.
+            note(f"warning: the server's flags go unrecorded: {error}")
             return {}, Server()
+        return info.get("mm_resident") or {}, Server.from_info(info)
 
     def ask(self, request: dict[str, Any], run: Header) -> dict[str, Any]:
         """Returns a record's fields for the response."""
@@ -62,39 +59,16 @@ class Client:
             with requests.Session() as session:
                 session.mount(self.url, HTTPAdapter(max_retries=self._retry))
                 reply = session.post(
-                    self.url + ROUTE, json=body, headers=self._headers, timeout=self._timeout
+                    self.url + ROUTE, json=body, headers=authorization(), timeout=self._timeout
                 )
         except requests.RequestException as error:
-            self._models()  # Ends the run if the server is gone.
+            endpoint.models(self.url)  # Ends the run if the server is gone.
             raise RequestFailed(_root_cause(error)) from error
         if reply.status_code in (401, 403, 404, 405):
             raise BenchError(f"{self.url} refuses chat requests: {_describe(reply)}")
         if not reply.ok:
             raise RequestFailed(_describe(reply))
         return _completion(reply)
-
-    def _models(self) -> list[str]:
-        reply = self._probe("/v1/models")
-        if reply.status_code in (401, 403):
-            raise BenchError(f"{self.url} wants a key in OPENAI_API_KEY: {_describe(reply)}")
-        if reply.status_code in _PASSING:
-            raise BenchError(f"{self.url} is not ready: {_describe(reply)}")
-        try:
-            return [model["id"] for model in reply.json()["data"]]
-        except _MALFORMED:
-            raise BenchError(
-                f"{self.url} is not an OpenAI-style server; check the port. "
-                f"/v1/models gave {_describe(reply)}"
-            ) from None
-
-    def _probe(self, route: str) -> requests.Response:
-        try:
-            return requests.get(self.url + route, headers=self._headers, timeout=_PROBE_TIMEOUT)
-        except requests.RequestException as error:
-            raise BenchError(
-                f"no HTTP server answers at {self.url} ({_root_cause(error)}). "
-                "Check the port, and that the server is running."
-            ) from error
 
 
 def _completion(reply: requests.Response) -> dict[str, Any]:
@@ -107,7 +81,7 @@ def _completion(reply: requests.Response) -> dict[str, Any]:
             {token: p for p, token, *_ in top if p is not None and math.isfinite(p)}
             for top in steps
         ]
-    except _MALFORMED:
+    except (ValueError, LookupError, TypeError, RecursionError):
         raise RequestFailed(f"not a chat completion: {_describe(reply)}") from None
     if not isinstance(text, str):
         raise RequestFailed(f"the content is not text: {_describe(reply)}")

@@ -1,7 +1,6 @@
 """What each command does."""
 
 import json
-import os
 from argparse import Namespace
 from contextlib import closing
 from pathlib import Path
@@ -46,9 +45,7 @@ def _collected(args: Namespace) -> list[Record]:
     from .runner import collect
 
     url = args.base_url or f"http://127.0.0.1:{args.port}"
-    client = Client(
-        url, os.environ.get("OPENAI_API_KEY"), retries=args.retries, timeout=args.timeout
-    )
+    client = Client(url, args.retries, args.timeout)
     model = client.choose_model(args.model)
     before, server = client.describe()
     header = Header(
@@ -67,7 +64,8 @@ def _collected(args: Namespace) -> list[Record]:
     _protect(path, args.export)
     with closing(results.Writer(path, header)) as writer:
         collect(client, questions, writer, args.concurrency)
-        if before and (growth := exercised.growth(before, client.describe()[0])):
+        after = before and client.describe()[0]
+        if after and (growth := exercised.growth(before, after)):
             writer.append_exercised(growth)
             note("\n".join(exercised.describe(growth, server.features or [])))
         return [writer.records[question.id] for question in questions]

@@ -11,7 +11,7 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
-from .. import lines
+from .. import inputs
 from ..errors import BenchError, note
 from .records import VERSION, Header, Record, TaskName, explain
 from .tasks import mmmu
@@ -120,7 +120,7 @@ def _without_torn_line(data: bytes) -> bytes:
 
 def _parse(path: Path, data: bytes) -> Run:
     run = Run(path)
-    for number, line in lines.objects(path, data):
+    for number, line in inputs.objects(path, data):
         try:
             _add_line(run, line)
         except ValueError as error:

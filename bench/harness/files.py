@@ -25,10 +25,10 @@ def mp4(frames: Iterable[np.ndarray], fps: int, degrees: int) -> bytes:
     with av.open(file := io.BytesIO(), "w", format="mp4") as container:
         stream = container.add_stream("h264", fps, {"preset": "superfast"})
         stream.set_display_rotation(degrees)
-        stream.thread_count = 1
+        stream.codec_context.thread_count = 1
         for number, pixels in enumerate(frames):
             if number == 0:
-                stream.height, stream.width = pixels.shape[:2]
+                stream.codec_context.height, stream.codec_context.width = pixels.shape[:2]
             container.mux(stream.encode(av.VideoFrame.from_ndarray(pixels, "rgb24")))
         container.mux(stream.encode(None))
     return file.getvalue()

@@ -2,21 +2,22 @@
 
 import itertools
 from collections.abc import Callable
+from functools import partial
 
 import torch
 
 from sglang_mm_resident.kernels._chip import chip_of
 from sglang_mm_resident.kernels._frame_attention import frame_attention
 from sglang_mm_resident.kernels._step_attention import op, plan, tiles
-from sglang_mm_resident.kernels._step_attention.plan import Tiling
 from sglang_mm_resident.kernels._step_attention.step import NO_PLAN, Step
 
 from . import timing
-from .report import Report, Row
+from .report import Report
 
 # Query heads, KV heads and their size.
 SHAPES = {"Qwen3-VL-8B": (32, 8, 128), "Qwen2.5-VL-7B": (28, 4, 128), "Qwen3.5-9B": (16, 4, 256)}
 _CACHE_BYTES, _MOST_LAYERS = 128 * 2**20, 16
+_PREFIXES, _OWN_KEYS = (1200, 3800, 11_600), 100
 Rows = list[tuple[int, int]]  # each one's keys, and how many of them are new
 _STREAMS = [(930 + 8 * row, 1) for row in range(32)]
 STEPS: dict[str, Rows] = {
@@ -34,7 +35,7 @@ class Layers:
     """Enough that none finds its keys in L2. The rows' first `shared` keys are the same."""
 
     def __init__(self, shape: tuple[int, int, int], rows: Rows, shared: int = 0) -> None:
-        device, self.shared = torch.device("cuda"), shared
+        device, self.shape, self.shared = torch.device("cuda"), shape, shared
         heads, kv_heads, size = shape
         self.lengths, self.new = torch.tensor(rows, dtype=torch.int32, device=device).T.contiguous()
         keys, tokens = map(sum, zip(*rows, strict=True))
@@ -46,8 +47,9 @@ class Layers:
         self.q = torch.randn(tokens, heads, size, dtype=torch.bfloat16, device=device)
         self.cache = self.q.new_empty(count, 2, keys, 1, kv_heads, size).normal_()
 
-    def ours(self, tiling: Tiling) -> Callable[[], torch.Tensor]:
+    def ours(self) -> Callable[[], torch.Tensor]:
         (rows, keys), device = self.slots.shape, self.q.device
+        tiling = op.tiling_for(*self.shape, chip_of(device))
         table = plan.table(range(rows), plan.shared_spans([self.shared] * (rows - 1)), tiling)
         step = Step.blank(tiling, torch.from_numpy(table).to(device), 1, rows, len(self.q), keys)
         given = torch.arange(rows, device=device), self.lengths, self.new
@@ -80,46 +82,34 @@ class Layers:
         return call
 
 
-def _frame(patches: int, size: int) -> Row:
+def _frame_calls(patches: int, size: int) -> dict[str, timing.Call]:
     from sglang.kernels.ops.attention.prefill_attention import context_attention_fwd
 
     qkv = torch.randn(patches, 3, 16, size, dtype=torch.bfloat16, device="cuda")
     bounds = qkv.new_tensor([0, patches], dtype=torch.int32)
     q, k, v = qkv.movedim(1, 0).contiguous()
-    out, frames = torch.empty_like(q), (bounds, bounds.diff(), patches)
-    calls = {
-        "stock": lambda: context_attention_fwd(q, k, v, out, *frames, is_causal=False),
-        "ours": lambda: frame_attention(qkv, bounds),
-    }
-    times = _columns(timing.on_gpu(calls), layers=1)
-    error = (frame_attention(qkv, bounds) - out).abs().max().item()
-    return {"patches": patches, "head size": size, **times, "differ by": error}
+    given = q, k, v, torch.empty_like(q), bounds, bounds.diff(), patches
+    stock = partial(context_attention_fwd, *given, is_causal=False)
+    return {"ours": partial(frame_attention, qkv, bounds), "triton_attn": stock}
 
 
-def _columns(times: dict[str, timing.Timing], layers: int) -> Row:
-    medians = {f"{name} us": each.median / layers for name, each in times.items()}
-    return medians | {"ratio": times["stock"].median / times["ours"].median}
+def _compare(report: Report, title: str, case: str, layers: Layers) -> None:
+    calls = {"ours": layers.ours(), "FlashAttention 3": layers.stock()}
+    torch.testing.assert_close(*(call() for call in calls.values()), rtol=0.02, atol=0.02)
+    times = {name: each / len(layers.cache) for name, each in timing.on_gpu(calls).items()}
+    report.add(title, case, times)
 
 
-def compare(shape: tuple[int, int, int], rows: Rows, shared: int = 0) -> Row:
-    layers = Layers(shape, rows, shared)
-    tiling = op.tiling_for(*shape, chip_of(layers.q.device))
-    calls = {"stock": layers.stock(), "ours": layers.ours(tiling)}
-    times = _columns(timing.on_gpu(calls), len(layers.cache))
-    return times | {"differ by": (calls["ours"]() - calls["stock"]()).abs().max().item()}
+def measure(report: Report) -> None:
+    for (model, shape), (name, rows) in itertools.product(SHAPES.items(), STEPS.items()):
+        _compare(report, "A step's attention, us a layer", f"{model}, {name}", Layers(shape, rows))
+    for patches, size in itertools.product((3520, 15_184), (64, 72, 80)):
+        times = timing.on_gpu(_frame_calls(patches, size))
+        report.add("A frame's attention, us a block", f"{patches} patches, heads of {size}", times)
 
 
-def measure() -> Report:
-    if not torch.cuda.is_available():
-        return Report(notes=["A step's attention is timed only on a GPU."])
-    table = [
-        {"model": model, "step": name, **compare(shape, rows)}
-        for (model, shape), (name, rows) in itertools.product(SHAPES.items(), STEPS.items())
-    ]
-    frames = itertools.starmap(_frame, itertools.product((3520, 15_184), (64, 72, 80)))
-    return Report(
-        {
-            "A step's attention beside FlashAttention 3: one layer, without planning": table,
-            "A frame's attention beside SGLang's triton_attn: one block": list(frames),
-        }
-    )
+def measure_shared(report: Report) -> None:
+    for (model, shape), prefix, rows in itertools.product(SHAPES.items(), _PREFIXES, (8, 32)):
+        layers = Layers(shape, [(prefix + _OWN_KEYS, 1)] * rows, prefix)
+        case = f"{model}, {rows} rows behind {prefix} keys"
+        _compare(report, "Decoding behind a shared prefix, us a layer", case, layers)

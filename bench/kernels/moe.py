@@ -1,116 +1,152 @@
-"""The MoE suite: our SiLU-multiply + FP8 kernel beside SGLang's."""
+"""Our SiLU-multiply + FP8 kernels beside SGLang's, in both of its MoE runners."""
 
-import dataclasses
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
+from dataclasses import asdict
+from functools import partial
 
 import torch
 
-from sglang_mm_resident.kernels._silu_fp8.launch import TABLE_NAME, Settings, table_key
+from sglang_mm_resident.kernels._chip import chip_of
+from sglang_mm_resident.kernels._silu_fp8 import launch, routed
+from sglang_mm_resident.kernels._silu_fp8.spec import Quantisation, empty_outputs
 
-from ..targets import Target
-from . import moe_routed, timing
-from .moe_contenders import (
-    EVEN,
-    GROUP_SIZE,
-    OURS,
-    OURS_TOLD,
-    SGLANG,
-    SGLANG_CUDA,
-    SGLANG_CUDA_TOLD,
-    SHAPES,
-    SKEWED,
-    WIDE,
-    Inputs,
-    Shape,
-)
+from ..errors import note
+from . import timing
 from .report import Report
+from .timing import Call
 
-# (mean tokens an expert, routing). At 2,048 every expert is full, so there is no skew.
-CASES = [(4, EVEN), (32, EVEN), (256, EVEN), (2048, EVEN), (32, SKEWED)]
-TUNING_CASES = [(4, SKEWED), (32, EVEN), (512, EVEN)]
-CANDIDATES = [
-    Settings(1, stages, blocks, programs)
-    for stages, blocks, programs in itertools.product((2, 3, 4), (1, 2, 3, 4), (8, 12, 16, 32))
-]
-OF_THE_FASTEST = 1.03
-# Not told how many rows to expect, one grid must serve every size, and none does so within 3%.
-OF_THE_FASTEST_UNTOLD = 1.08
-LEAD_UNDER_SKEW = 9
-
-
-def measure() -> Report:
-    report = Report()
-    if _has_nvidia_fp8():
-        moe_routed.time_on_gpu(report)
-        time_on_gpu(report, SHAPES, CASES)
-    else:
-        report.notes.append("SiLU + FP8 is not timed: its peers need an NVIDIA GPU with e4m3.")
-    return report
+_GROUP, _CAPACITY = 128, 2048
+MASKED = ((256, 7168), (128, 768))  # experts, and their width
+# Mean tokens an expert, and whether they all go to the fewest experts.
+_LOADS = ((4, False), (32, False), (256, False), (2048, False), (32, True))
+_TUNING_LOADS = ((4, True), (32, False), (512, False))
+# Experts, their width, and whether SGLang's tuning for an H200 sorts and pads their rows.
+_ROUTED = {"Qwen3-VL-30B-A3B": (128, 768, False), "Qwen3.5-35B-A3B": (256, 512, True)}
+_TOP_K, _BLOCK_BY_TOKENS = 8, {32: 16, 2048: 64}
+# The most of its best peer's time that ours may take. Not told how many rows to expect, one grid
+# must serve every size, and none does so within 3%.
+_TOLD, _UNTOLD, _UNDER_SKEW, _OF_TWO_LAUNCHES = 1.03, 1.08, 1 / 9, 0.7
 
 
-def time_on_gpu(report: Report, shapes: Sequence[Shape], cases: Sequence[tuple[int, str]]) -> None:
-    rows = report.tables[f"SiLU + FP8 on {torch.cuda.get_device_name()}, bf16: graph replay"] = []
-    for shape in _that_fit(shapes, report.notes):
-        inputs = Inputs(shape, "cuda")
-        for mean, routing in cases:
-            inputs.route(mean, routing)
-            times = timing.on_gpu(inputs.contenders())
-            for name, each in times.items():
-                row = {"shape": shape.name, "mean tokens": mean, "routing": routing, "kernel": name}
-                row |= timing.gpu_columns(each, shape.bytes_moved(mean))
-                rows.append(row | {"time / SGLang CUDA's": each.median / times[SGLANG_CUDA].median})
-            report.targets += targets(shape, mean, routing, times)
+class Masked:
+    def __init__(self, experts: int, hidden: int, device: str = "cuda") -> None:
+        self.x = torch.randn(experts, _CAPACITY, 2 * hidden, dtype=torch.bfloat16, device=device)
+        self.outputs = empty_outputs(self.x, Quantisation())
+
+    def counts(self, mean: int, skewed: bool) -> torch.Tensor:
+        experts = torch.arange(len(self.x), dtype=torch.int32, device=self.x.device)
+        crowded = (mean * len(experts) - experts * _CAPACITY).clamp(0, _CAPACITY)
+        return crowded if skewed else torch.full_like(experts, mean)
+
+    def ours(
+        self, counts: torch.Tensor, mean: int, settings: launch.Settings | None = None
+    ) -> Call:
+        given = self.x, counts, *self.outputs, Quantisation(), settings
+        return partial(launch.launch, *given, expected_rows=mean * len(counts))
+
+    def calls(self, mean: int, skewed: bool) -> dict[str, Call]:
+        """A stock server runs the CUDA kernel, and tells it the mean only on Blackwell."""
+        from sglang.kernels.ops.moe.ep_moe_kernels import silu_and_mul_masked_post_quant_fwd
+        from sglang.kernels.ops.quantization.per_token_group_quant import per_token_group_quant
+
+        (codes, scales), counts = self.outputs, self.counts(mean, skewed)
+        cuda = partial(
+            per_token_group_quant, self.x, codes, scales, fuse_silu_and_mul=True, masked_m=counts
+        )
+        # This one writes row-major scales. Their transpose for DeepGEMM is not timed.
+        triton = self.x, codes, scales.new_empty(scales.shape), _GROUP, counts
+        return {
+            "ours": self.ours(counts, mean),
+            "SGLang CUDA": cuda,
+            "SGLang CUDA, told": partial(cuda, expected_m=mean),
+            "SGLang Triton": partial(silu_and_mul_masked_post_quant_fwd, *triton),
+            "ours, untold": self.ours(counts, 0),
+        }
+
+
+def sort_by_expert(ids: torch.Tensor, block: int, experts: int) -> tuple[torch.Tensor, ...]:
+    """As SGLang's `moe_align_block_size`, on any device: sources, each block's expert, length."""
+    flat, sources, owners = ids.flatten().cpu(), [], []
+    for expert in range(-1, experts):
+        rows = (flat == expert).nonzero().flatten().tolist()
+        sources += rows + [len(flat)] * (-len(rows) % block)
+        owners += [expert] * -(-len(rows) // block)
+    length = len(sources)
+    sources += [len(flat)] * (len(flat) + min(len(flat), experts + 1) * (block - 1) - length)
+    owners += [-1] * (-(-len(sources) // block) - len(owners))
+    return tuple(torch.tensor(x, device=ids.device).int() for x in (sources, owners, [length]))
+
+
+def routed_calls(experts: int, width: int, padded: bool, tokens: int) -> dict[str, Call]:
+    """On the first product's output, under even random routing."""
+    from sglang.kernels.ops.activation.activation import silu_and_mul
+    from sglang.kernels.ops.quantization.per_token_group_quant import per_token_group_quant
+
+    ids = torch.rand(tokens, experts, device="cuda").topk(_TOP_K).indices.int()
+    routing, rows, block = routed.Routing(), ids.numel(), _BLOCK_BY_TOKENS[tokens]
+    if padded:
+        sources, owners, length = sort_by_expert(ids, block, experts)
+        routing, rows = routed.Routing(owners, block, sources, length, rows), len(sources)
+    x = torch.randn(rows, 2 * width, dtype=torch.bfloat16, device="cuda")
+    between, outputs = x.new_empty(rows, width), routed.empty_outputs(x, _GROUP)
+    names = "sorted_token_ids", "num_tokens_post_padded", "num_valid_tokens"
+    live = dict(zip(names, routing[2:], strict=True))
+
+    def stock() -> None:
+        silu_and_mul(x, between, *routing[:2], **live)
+        per_token_group_quant(between, *outputs, _GROUP, **live)
+
+    return {"ours": partial(routed.launch, x, routing, *outputs), "SGLang, two launches": stock}
+
+
+def measure(report: Report) -> None:
+    if not _has_nvidia_fp8():
+        return report.notes.append("SiLU + FP8 is not timed: its peers need NVIDIA's e4m3.")
+    for (name, model), tokens in itertools.product(_ROUTED.items(), _BLOCK_BY_TOKENS):
+        times = timing.on_gpu(routed_calls(*model, tokens))
+        report.add("SiLU + FP8, routed, us", f"{name}, {tokens} tokens", times, _OF_TWO_LAUNCHES)
+    for experts, hidden in _that_fit():
+        inputs = Masked(experts, hidden)
+        for mean, skewed in _LOADS:
+            case = f"E={experts} H={hidden}, {mean} tokens an expert" + ", skewed" * skewed
+            times = timing.on_gpu(inputs.calls(mean, skewed))
+            untold = {
+                name: times[name] for name in ("ours, untold", "SGLang CUDA", "SGLang Triton")
+            }
+            del times["ours, untold"]
+            report.add("SiLU + FP8, masked, us", case, times, _TOLD)
+            report.add("SiLU + FP8, masked, not told the mean, us", case, untold, _UNTOLD)
+            if skewed and (experts, hidden) == MASKED[0]:
+                del untold["SGLang Triton"]
+                report.add("SiLU + FP8, beside a stock server's, us", case, untold, _UNDER_SKEW)
         del inputs
 
 
-def targets(
-    shape: Shape, mean: int, routing: str, times: Mapping[str, timing.Timing]
-) -> Iterator[Target]:
-    label = f"SiLU + FP8, {shape.name}, {mean} tokens, {routing}"
-    untold = (SGLANG, SGLANG_CUDA)
-    for name, peers, limit in (
-        (OURS_TOLD, (*untold, SGLANG_CUDA_TOLD), OF_THE_FASTEST),
-        (OURS, untold, OF_THE_FASTEST_UNTOLD),
-    ):
-        ratio = times[name].median / min(times[peer].median for peer in peers)
-        yield Target(f"{label}, {name} / SGLang's fastest", ratio, limit)
-    if shape == WIDE and routing == SKEWED:
-        lead = times[SGLANG_CUDA].median / times[OURS].median
-        yield Target(f"{label}, speed-up on {SGLANG_CUDA}", lead, LEAD_UNDER_SKEW, at_least=True)
+def tune() -> tuple[str, dict[str, dict[str, int]]]:
+    shapes = _that_fit() if _has_nvidia_fp8() else ()
+    best = {launch.table_key(h, _GROUP): asdict(best_settings(Masked(e, h))) for e, h in shapes}
+    return launch.TABLE_NAME, best
+
+
+def best_settings(inputs: Masked) -> launch.Settings:
+    choices = itertools.product((2, 3, 4), (1, 2, 3, 4), (8, 12, 16, 32))
+    candidates, cases = [launch.Settings(1, *choice) for choice in choices], []
+    for (mean, skewed), told in itertools.product(_TUNING_LOADS, (False, True)):
+        counts = inputs.counts(mean, skewed)
+        cases.append({each: inputs.ours(counts, mean * told, each) for each in candidates})
+    return timing.fastest(cases)
 
 
 def _has_nvidia_fp8() -> bool:
-    nvidia = torch.cuda.is_available() and torch.version.hip is None
-    return nvidia and torch.cuda.get_device_capability() >= (8, 9)
+    chip = chip_of(torch.device("cuda"))
+    return chip.has_e4m3 and not chip.amd
 
 
-def _that_fit(shapes: Sequence[Shape], notes: list[str]) -> Iterator[Shape]:
-    for shape in shapes:
+def _that_fit() -> Iterator[tuple[int, int]]:
+    for experts, hidden in MASKED:
         torch.cuda.empty_cache()
-        needed = 1.5 * shape.bytes_moved(shape.capacity)
-        if needed < torch.cuda.mem_get_info()[0]:
-            yield shape
+        if (needed := 7.5 * experts * _CAPACITY * hidden) < torch.cuda.mem_get_info()[0]:
+            yield experts, hidden
         else:
-            notes.append(f"{shape.name} is not timed: it needs {needed / 2**30:.0f} GiB free.")
-
-
-def tune() -> dict[str, dict[str, dict[str, int]]]:
-    notes = [] if _has_nvidia_fp8() else ["SiLU + FP8 is tuned only on an NVIDIA GPU with e4m3."]
-    table = {
-        table_key(shape.hidden, GROUP_SIZE): dataclasses.asdict(best_settings(shape, "cuda"))
-        for shape in _that_fit(() if notes else SHAPES, notes)
-    }
-    for note in notes:
-        print(note)
-    return {TABLE_NAME: table}
-
-
-def best_settings(shape: Shape, device: str) -> Settings:
-    """One setting must serve every routing, so the best geometric mean wins."""
-    inputs, times = Inputs(shape, device), []
-    for case in TUNING_CASES:
-        inputs.route(*case)
-        for told in (False, True):
-            times.append(timing.on_gpu({each: inputs.ours(each, told) for each in CANDIDATES}))
-    return timing.fastest(times)
+            note(f"E={experts} H={hidden} is left out: it needs {needed / 2**30:.0f} GiB free.")

@@ -8,6 +8,7 @@ from unittest import mock
 
 import torch
 from sglang.srt.layers.rotary_embedding import base, factory
+from sglang.srt.model_loader.utils import set_default_torch_dtype
 from sglang.srt.models import glm4v, glm_ocr, paddleocr_vl, qwen2_5_vl, qwen2_vl, qwen3_vl
 from sglang.srt.runtime_context import get_context, get_parallel
 from torch.nn import functional
@@ -20,6 +21,8 @@ from transformers.models.qwen2_vl import modeling_qwen2_vl
 from transformers.models.qwen3_vl import modeling_qwen3_vl
 
 from sglang_mm_resident._vision.tower.layout import frames_of
+
+from ..harness.shapes import SHAPES
 
 
 class _Paddle(modeling_paddleocr_vl.PaddleOCRVisionModel):
@@ -51,60 +54,39 @@ def _stock_paddle(config: Any) -> Any:
     return model
 
 
-_GLM = dict(depth=24, image_size=336, num_dummy_heads=0)
-# Transformers' tower, SGLang's, and the real sizes (7B to 9B, if there are several).
+_GLM = {"image_size": 336, "num_dummy_heads": 0}
+_OCR = _GLM | {"attention_bias": True, "projection_intermediate_size": 4608}
+# Transformers' tower, SGLang's, and the real sizes.
 FAMILIES: dict[str, tuple[Any, Any, dict[str, Any]]] = {
     "qwen2-vl": (
         modeling_qwen2_vl.Qwen2VisionTransformerPretrainedModel,
         qwen2_vl.Qwen2VisionTransformer,
-        dict(depth=32, embed_dim=1280, hidden_size=3584, num_heads=16, in_chans=3),
+        {"in_chans": 3},
     ),
     "qwen2.5-vl": (
         modeling_qwen2_5_vl.Qwen2_5_VisionTransformerPretrainedModel,
         qwen2_5_vl.Qwen2_5_VisionTransformer,
-        dict(depth=32, hidden_size=1280, intermediate_size=3420, out_hidden_size=3584),
+        SHAPES["qwen2.5-vl-7b"].vision,
     ),
     "qwen3-vl": (
         modeling_qwen3_vl.Qwen3VLVisionModel,
         qwen3_vl.Qwen3VLMoeVisionModel,
-        dict(depth=27, hidden_size=1152, intermediate_size=4304, out_hidden_size=4096),
+        SHAPES["qwen3-vl-8b"].vision,
     ),
     "glm4v": (
         modeling_glm4v.Glm4vVisionModel,
         glm4v.Glm4vVisionModel,
-        dict(_GLM, hidden_size=1536, num_heads=12, intermediate_size=13696, out_hidden_size=4096),
+        SHAPES["glm-4.1v-9b"].vision | _GLM,
     ),
     "glm-ocr": (
         modeling_glm_ocr.GlmOcrVisionModel,
         glm_ocr.GlmOcrVisionModel,
-        dict(
-            _GLM,
-            hidden_size=1024,
-            num_heads=16,
-            intermediate_size=4096,
-            out_hidden_size=1536,
-            attention_bias=True,
-            projection_intermediate_size=4608,
-        ),
+        SHAPES["glm-ocr"].vision | _OCR,
     ),
     "paddleocr-vl": (
         _Paddle,
         _stock_paddle,
-        dict(num_hidden_layers=27, hidden_size=1152, intermediate_size=4304, out_hidden_size=1024),
-    ),
-}
-# Two heads, of the real size.
-_NARROW = dict(depth=3, num_heads=2, intermediate_size=64, out_hidden_size=48)
-_SMALL: dict[str, dict[str, Any]] = {
-    "qwen2-vl": dict(depth=2, num_heads=2, embed_dim=160, hidden_size=48),
-    "qwen2.5-vl": dict(_NARROW, hidden_size=160, fullatt_block_indexes=[1]),
-    "qwen3-vl": dict(
-        _NARROW, hidden_size=144, deepstack_visual_indexes=[0, 2], num_position_embeddings=64
-    ),
-    "glm4v": dict(_NARROW, hidden_size=256, image_size=112),
-    "glm-ocr": dict(_NARROW, hidden_size=128, projection_intermediate_size=144),
-    "paddleocr-vl": dict(
-        _NARROW, num_hidden_layers=3, num_attention_heads=2, hidden_size=144, image_size=112
+        SHAPES["paddleocr-vl"].vision | {"out_hidden_size": 1024},
     ),
 }
 
@@ -127,10 +109,10 @@ def one_rank(device: torch.device, **server_args: Any) -> Iterator[None]:
         yield
 
 
-def reference(family: str, device: torch.device, small: bool = False) -> Any:
+def reference(family: str, device: torch.device, **sizes: Any) -> Any:
     """In fp32, with weights that bf16 holds exactly, and that keep activations near 1."""
     kind, _, full_size = FAMILIES[family]
-    config = kind.config_class(**full_size | (_SMALL[family] if small else {}))
+    config = kind.config_class(**full_size | sizes)
     with device, no_init_weights():
         tower = kind._from_config(config, dtype=torch.float32).eval()
     generator = torch.Generator(device).manual_seed(0)
@@ -145,13 +127,8 @@ def reference(family: str, device: torch.device, small: bool = False) -> Any:
 
 def stock(family: str, source: Any, dtype: torch.dtype) -> Any:
     """Call under `one_rank`."""
-    default = torch.get_default_dtype()
-    torch.set_default_dtype(dtype)
-    try:
-        with source.device:
-            tower = FAMILIES[family][1](source.config)
-    finally:
-        torch.set_default_dtype(default)
+    with source.device, set_default_torch_dtype(dtype):
+        tower = FAMILIES[family][1](source.config)
     weights = source.state_dict()
     for name, weight in tower.named_parameters():
         if not (parts := _sources(name.removeprefix("visual."), weights)):

@@ -1,6 +1,6 @@
 import sys
 
-from ..harness.signals import unwind_on_signals
+from ..errors import unwind_on_signals
 from .cli import main
 
 sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]

@@ -3,21 +3,18 @@
 import contextlib
 import fcntl
 import hashlib
-import importlib
 import json
 import sys
 import tempfile
 from argparse import Namespace
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from sglang_mm_resident import _plugin
 
-from .. import replay
+from .. import endpoint, replay
 from ..errors import BenchError, note
 from ..options import next_free
-from . import endpoint, machine, plan, results_file, rounds, sharegpt, stats, table
+from . import machine, plan, results_file, rounds, sharegpt, stats, table
 from .fleet import Fleet
 from .measure import WARM_UP_SEED, Loader, inspect, warm_up_of
 from .presets import Workload
@@ -27,7 +24,11 @@ from .traffic import Traffic
 
 def compare(args: Namespace) -> int:
     path = args.output or next_free("serving", ".json")
-    _require_writable(path)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=path.parent).close()
+    except OSError as error:
+        raise BenchError(f"cannot write {path}: {error.strerror}") from error
     with tempfile.TemporaryDirectory(prefix="serving-") as scratch:
         setup, traffic = _inputs(args, Path(scratch))
         found = results_file.resume(path, setup)
@@ -96,16 +97,15 @@ def _measure(args: Namespace, found: Results, traffic: Traffic, path: Path) -> N
                 if starting or seed == todo[0][0]:
                     traffic.of(workload, seed)
         if starting:
-            for slow in (f"{__package__}.plot", "scipy.special"):
-                importlib.import_module(slow)
             note("The requests are ready.")
             fleet.await_all(loader)
-        with _locked(args.lock):
-            if setup.by_url and todo:
-                fleet.await_all(loader)
-            rounds.run(found, args.rounds, path, measure)
-            if args.profile_server:
-                _profile(found, args.profile_server, fleet, loader, folder)
+        if args.lock:
+            fcntl.flock(fleet.enter_context(args.lock.open("a")), fcntl.LOCK_EX)
+        if setup.by_url and todo:
+            fleet.await_all(loader)
+        rounds.run(found, args.rounds, path, measure)
+        if args.profile_server:
+            _profile(found, args.profile_server, fleet, loader, folder)
 
 
 def _describe(found: Results, traffic: Traffic, path: Path) -> None:
@@ -125,11 +125,7 @@ def _describe(found: Results, traffic: Traffic, path: Path) -> None:
         found.differing_settings = endpoint.differing_settings(*infos)
         if found.differing_settings:
             note(f"warning: the servers differ in {', '.join(found.differing_settings)}")
-    with ThreadPoolExecutor(1) as pool:  # Each of the two takes seconds.
-        described = pool.submit(machine.describe)
-        if setup.by_url:
-            _ = traffic.processor
-        facts = described.result()
+    facts = machine.describe()
     no_device = not setup.by_url and not _plugin.requested_device(setup.server_flags)
     if no_device and facts["gpu"] == machine.NO_GPU:
         raise BenchError("this machine has no GPU. Use --preset cpu, or add --device cpu.")
@@ -149,19 +145,3 @@ def _profile(found: Results, name: str, fleet: Fleet, loader: Loader, folder: Pa
         note(f"Profile of {name} on {workload.name}: {folder}")
     except BenchError as error:
         note(f"No profile of {name}: {error}")
-
-
-@contextlib.contextmanager
-def _locked(path: Path | None) -> Iterator[None]:
-    with contextlib.ExitStack() as stack:
-        if path:
-            fcntl.flock(stack.enter_context(path.open("a")), fcntl.LOCK_EX)
-        yield
-
-
-def _require_writable(path: Path) -> None:
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=path.parent).close()
-    except OSError as error:
-        raise BenchError(f"cannot write {path}: {error.strerror}") from error

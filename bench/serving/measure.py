@@ -1,15 +1,15 @@
 """One workload on one running server: load it, and check what happened."""
 
-import contextlib
 import gc
-import threading
-from collections.abc import Iterator
+import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from .. import endpoint
 from ..errors import BenchError, note
-from . import endpoint, generator, guards
+from . import generator, guards
 from .presets import NATIVE, Workload
 from .results import Contender, Measurement, Row
 from .traffic import Traffic
@@ -26,9 +26,10 @@ class Died(BenchError):
 def inspect(workload: Workload, server: Contender, url: str) -> dict[str, Any]:
     """The server's /server_info, once it has proved to be the right kind of server."""
     if server.peer:  # as much of it as any OpenAI-compatible server tells
-        return {"model_path": endpoint.served_model(url), "version": ""}
+        return {"model_path": endpoint.models(url)[0], "version": ""}
     info = endpoint.server_info(url)
-    guards.check_server(workload, server, info, endpoint.reads_images(url))
+    reads_images = endpoint.CONTROL.get(url, "/model_info").get("has_image_understanding")
+    guards.check_server(workload, server, info, bool(reads_images))
     return info
 
 
@@ -68,8 +69,11 @@ class Loader:
         self.traffic.of(workload, seed)
         if not server.peer:
             endpoint.command(url, "/flush_cache?timeout=30")
-        with _no_collector():
+        gc.disable()  # A full collection in this process would pass for a gap between tokens.
+        try:
             load = self._send(url, workload, seed, rate, model)
+        finally:
+            gc.enable()
         try:
             after = inspect(workload, server, url) if server.peer else endpoint.server_info(url)
         except BenchError as error:
@@ -94,13 +98,11 @@ class Loader:
         body |= {"activities": ["CPU", "GPU"], "with_stack": False, "record_shapes": False}
         self.traffic.of(workload, WARM_UP_SEED)
         endpoint.command(url, "/flush_cache?timeout=30")
-        start = threading.Timer(delay, _start_profile, (url, body))
-        start.start()
-        try:
-            guards.check_requests(self._send(url, workload, WARM_UP_SEED))
-        finally:
-            start.cancel()
-            start.join()
+        with ThreadPoolExecutor(1) as pool:
+            load = pool.submit(self._send, url, workload, WARM_UP_SEED)
+            time.sleep(delay)
+            endpoint.command(url, "/start_profile", body)
+            guards.check_requests(load.result())
         if not any(folder.glob("*.trace.json*")):  # the load had too few steps left
             endpoint.command(url, "/stop_profile")
 
@@ -136,20 +138,3 @@ def _measurement(
         mm_resident=info.get("mm_resident"),
         generator=figures | ({"arrival_rate": rate} if rate else {}),
     )
-
-
-def _start_profile(url: str, body: dict[str, Any]) -> None:
-    try:
-        endpoint.command(url, "/start_profile", body)
-    except BenchError as error:
-        note(f"The profile did not start: {error}")
-
-
-@contextlib.contextmanager
-def _no_collector() -> Iterator[None]:
-    """A full collection in this process would pass for a gap between tokens."""
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.enable()

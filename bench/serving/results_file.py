@@ -9,18 +9,17 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from .. import lines
+from .. import inputs
 from ..errors import BenchError
-from . import version_1
-from .presets import NATIVE
-from .results import Results, Setup
+from .presets import NATIVE, PRESETS
+from .results import BASELINE, OURS, Results, Setup
 
 FORMAT = "sglang-mm-resident/serving"
 VERSION = 3
 
 
 def read(path: Path) -> Results:
-    document = lines.document(path, "is damaged, or is not JSON")
+    document = inputs.document(path, "is damaged, or is not JSON")
     if not isinstance(document, dict) or document.get("format") != FORMAT:
         raise BenchError(f"{path} is not a results file of bench.serving")
     if (version := document.get("version")) not in (1, 2, VERSION):
@@ -28,11 +27,13 @@ def read(path: Path) -> Results:
             f"{path} has version {version!r}, and this release reads versions 1 to {VERSION}"
         )
     try:
-        results = version_1.migrate(document) if version == 1 else Results.model_validate(document)
+        results = Results.model_validate(_from_version_1(document) if version == 1 else document)
     except ValidationError as error:
         fault = error.errors()[0]
         place = ".".join(map(str, fault["loc"]))
         raise BenchError(f"{path} is damaged at {place}: {fault['msg']}") from error
+    except (LookupError, TypeError, AttributeError) as error:
+        raise BenchError(f"{path} is damaged: {error!r}") from error
     if version != VERSION:  # These sent all but a replay to SGLang's own route.
         results.setup.workloads = [
             each if each.source == "replay" else each.but(route=NATIVE)
@@ -41,6 +42,24 @@ def read(path: Path) -> Results:
     if damage := _damage(results):
         raise BenchError(f"{path} is damaged: it holds {damage}")
     return results
+
+
+def _from_version_1(old: dict[str, Any]) -> dict[str, Any]:
+    """It held one preset on two servers."""
+    setup, preset = old["setup"], old["setup"]["preset"]
+    names = {"baseline": BASELINE, "candidate": f"{BASELINE} again" if setup["control"] else OURS}
+    servers = [
+        {"name": name, "stock": name != OURS, "url": (setup["urls"] or {}).get(side)}
+        for side, name in names.items()
+    ]
+    servers[1]["env"] = {name: "1" if on else "0" for name, on in setup["switches"].items()}
+    workload = dict(PRESETS[preset]) | {name: setup[name] for name in ("prompts", "concurrency")}
+    rows = [
+        {"seed": each["seed"], "workload": preset, "server": names[side], "measurement": each[side]}
+        for each in old["rounds"]
+        for side in sorted(names, key=lambda side: side != each["first"])
+    ]
+    return old | {"setup": setup | {"servers": servers, "workloads": [workload]}, "rows": rows}
 
 
 def _damage(results: Results) -> str | None:

@@ -15,8 +15,6 @@ _LARGEST_EXPONENT = 700  # math.exp overflows soon after
 class Metric:
     field: str
     name: str
-    unit: str
-    column: str
     higher_is_better: bool = False
 
     def of(self, measurement: Measurement) -> float | None:
@@ -24,39 +22,37 @@ class Metric:
 
 
 METRICS = (
-    Metric("output_throughput", "Output throughput", "tokens/s", "tokens/s", higher_is_better=True),
-    Metric("mean_ttft_ms", "Mean TTFT", "ms", "mean TTFT"),
-    Metric("mean_e2e_latency_ms", "Mean time to the end of the reply", "ms", "mean end"),
+    Metric("output_throughput", "tokens/s", higher_is_better=True),
+    Metric("mean_ttft_ms", "mean TTFT"),
+    Metric("mean_e2e_latency_ms", "mean end"),
 )
+REQUESTS = Metric("request_throughput", "req/s")
+LONGEST_GAP = Metric("longest_gap_ms", "longest gap")
 # These get no interval and no verdict. A server that stalls every stream to prefill has a short
 # median gap, and a few requests decide the tails.
-LONGEST_GAP = Metric("longest_gap_ms", "Longest gap between chunks", "ms", "longest gap")
 DETAILS = (
-    Metric("p99_ttft_ms", "p99 TTFT", "ms", "p99 TTFT"),
-    Metric("median_itl_ms", "Median inter-token latency", "ms", "median ITL"),
-    Metric("p99_itl_ms", "p99 inter-token latency", "ms", "p99 ITL"),
-    Metric("median_gap_ms", "Median gap between chunks", "ms", "median gap"),
-    Metric("p99_gap_ms", "p99 gap between chunks", "ms", "p99 gap"),
+    Metric("p99_ttft_ms", "p99 TTFT"),
+    Metric("median_itl_ms", "median ITL"),
+    Metric("p99_itl_ms", "p99 ITL"),
+    Metric("median_gap_ms", "median gap"),
+    Metric("p99_gap_ms", "p99 gap"),
     LONGEST_GAP,
-    Metric("prefilled_over_distinct", "Tokens prefilled over distinct", "ratio", "prefilled"),
-    Metric("gpu_busy", "GPU busy", "share", "GPU busy"),
+    Metric("prefilled_over_distinct", "prefilled"),
+    Metric("gpu_busy", "GPU busy"),
 )
-REQUESTS = Metric("request_throughput", "Requests", "per s", "req/s", higher_is_better=True)
 
 
 @dataclass(frozen=True)
 class Estimate:
-    """The candidate over the baseline. All averages are geometric."""
+    """The candidate over the baseline."""
 
     metric: Metric
-    baseline: float
-    candidate: float
     ratios: list[float]
     interval: tuple[float, float] | None
 
     @property
     def ratio(self) -> float:
-        return self.candidate / self.baseline
+        return statistics.geometric_mean(self.ratios)
 
     @property
     def gain(self) -> float:
@@ -66,12 +62,6 @@ class Estimate:
     @property
     def differs(self) -> bool:
         return self.interval is not None and not self.interval[0] <= 1 <= self.interval[1]
-
-    def could_hide(self, change: float) -> bool:
-        """Whether "no measurable difference" leaves room for so large a change."""
-        if self.interval is None or self.differs:
-            return False
-        return self.interval[0] < 1 - change or self.interval[1] > 1 + change
 
     @property
     def verdict(self) -> str:
@@ -90,8 +80,7 @@ def estimate(rounds: Sequence[Round]) -> list[Estimate]:
         if not all(baseline + candidate):  # not streamed, or in a file of version 1
             continue
         ratios = [ours / stock for stock, ours in zip(baseline, candidate, strict=True)]
-        means = statistics.geometric_mean(baseline), statistics.geometric_mean(candidate)
-        estimates.append(Estimate(metric, *means, ratios, _interval(ratios)))
+        estimates.append(Estimate(metric, ratios, _interval(ratios)))
     return estimates
 
 

@@ -2,80 +2,57 @@
 
 import shlex
 from collections.abc import Iterator, Sequence
+from itertools import product
 
 from tabulate import tabulate
 
 from . import stats
 from .presets import GREEDY, Workload
-from .results import BASELINE, Comparison, Measurement, Results, Round
+from .results import Comparison, Measurement, Results, Round
 from .stats import CONFIDENCE, DETAILS, METRICS, REQUESTS, Estimate
 
-_LARGE_CHANGE = 0.1
-_OVERVIEW = (REQUESTS, *METRICS, *DETAILS)
+_FIGURES = (REQUESTS, *METRICS, *DETAILS)
 
 
 def render(results: Results) -> str:
-    setup, comparisons = results.setup, results.comparisons()
-    parts = ["\n".join(f"- {name}: {text}" for name, text in _facts(results) if text)]
-    pair = comparisons and (len(setup.servers), len(setup.workloads)) == (2, 1)
-    parts.append(_detail(comparisons[0]) if pair else _overview(results, comparisons))
-    if not pair and (peers := [each for each in comparisons if each.baseline.peer]):
-        parts.append(_over_peers(peers))
-    if faults := results.faults():
-        parts.append("\n".join(f"- FAILED: {fault.splitlines()[0]}" for fault in faults))
-    if comparisons:
-        parts.append(_conclusion(comparisons[0]) if pair else _worst(comparisons))
-    return "\n\n".join(parts)
+    judged = [
+        (each, found) for each in results.comparisons() for found in stats.estimate(each.rounds)
+    ]
+    parts = [
+        "\n".join(f"- {name}: {text}" for name, text in _facts(results) if text),
+        _markdown([*_figures(results)]),
+        _markdown([_ratio(*pair) for pair in judged]),
+        "\n".join(f"- FAILED: {fault.splitlines()[0]}" for fault in results.faults()),
+    ]
+    if ours := [pair for pair in judged if not pair[0].server.stock] or judged:
+        worst = min(ours, key=lambda pair: (pair[1].verdict != "worse", pair[1].gain))
+        parts.append(f"Worst figure: {', '.join(_ratio(*worst).values())}")
+    return "\n\n".join(filter(None, parts))
 
 
 def brief(measurement: Measurement) -> str:
-    figures = ((metric.column, metric.of(measurement)) for metric in _OVERVIEW)
+    figures = ((metric.name, metric.of(measurement)) for metric in _FIGURES)
     return ", ".join(f"{name} {_number(figure)}" for name, figure in figures if figure)
 
 
-def _detail(comparison: Comparison) -> str:
-    label, other, rounds = comparison.server.name, comparison.baseline.name, comparison.rounds
-    columns = ["Metric", other, label, f"{label} / {other}", f"{CONFIDENCE:.0%} interval"]
-    judged = {each.metric: (_interval(each), each.verdict) for each in stats.estimate(rounds)}
-    rows = []
-    for metric in (*METRICS, *DETAILS):
-        first = stats.average(metric, [each.baseline for each in rounds])
-        second = stats.average(metric, [each.candidate for each in rounds])
-        if first and second:
-            figures = f"{first:,.2f}", f"{second:,.2f}", f"{second / first:.3f}"
-            rows.append((f"{metric.name} ({metric.unit})", *figures, *judged.get(metric, ("", ""))))
-    alignment = ("left", "right", "right", "right", "right", "left")
-    return tabulate(rows, [*columns, "Verdict"], "pipe", disable_numparse=True, colalign=alignment)
+def _figures(results: Results) -> Iterator[dict[str, str]]:
+    for workload, server in product(results.setup.workloads, results.setup.servers):
+        if measured := [*results.measured(workload, server.name).values()]:
+            row = {"Workload": workload.name, "Server": server.name, "Rounds": str(len(measured))}
+            row |= {metric.name: _number(stats.average(metric, measured)) for metric in _FIGURES}
+            yield row | {"of greedy": _number(_share_of_greedy(results, workload, server.name))}
 
 
-def _overview(results: Results, comparisons: Sequence[Comparison]) -> str:
-    rows = []
-    for workload in results.setup.workloads:
-        for server in results.setup.servers:
-            if not (measured := list(results.measured(workload, server.name).values())):
-                continue
-            cells = {m.column: _number(stats.average(m, measured)) for m in _OVERVIEW}
-            for each in comparisons:
-                if (each.workload, each.server, each.baseline.name) == (workload, server, BASELINE):
-                    for found in stats.estimate(each.rounds):
-                        cells[found.metric.column] += f" ({_ratio(found)})"
-            cells["of greedy"] = _number(_share_of_greedy(results, workload, server.name))
-            rows.append(_place(workload, "Server", server.name, len(measured)) | cells)
-    if not rows:
-        return "Nothing was measured."
-    legend = f"In brackets, the ratio to stock; * where its {CONFIDENCE:.0%} interval excludes 1."
-    return f"{_markdown(rows)}\n\nTimes are in ms. {legend}"
-
-
-def _over_peers(comparisons: Sequence[Comparison]) -> str:
-    return _markdown(
-        [
-            _place(each.workload, "Ours over", each.baseline.name, len(each.rounds))
-            | dict.fromkeys((metric.column for metric in METRICS), "-")
-            | {found.metric.column: _ratio(found) for found in stats.estimate(each.rounds)}
-            for each in comparisons
-        ]
-    )
+def _ratio(comparison: Comparison, estimate: Estimate) -> dict[str, str]:
+    ends = (f"{end:.3f}" if 0.01 < end < 100 else f"{end:.0e}" for end in estimate.interval or ())
+    return {
+        "Workload": comparison.workload.name,
+        "Figure": estimate.metric.name,
+        "Servers": f"{comparison.server.name} / {comparison.baseline.name}",
+        "Ratio": f"{estimate.ratio:.3f}",
+        f"{CONFIDENCE:.0%} interval": " to ".join(ends) or "-",
+        "Verdict": estimate.verdict,
+    }
 
 
 def _share_of_greedy(results: Results, workload: Workload, server: str) -> float | None:
@@ -88,19 +65,11 @@ def _share_of_greedy(results: Results, workload: Workload, server: str) -> float
     return None
 
 
-def _place(workload: Workload, heading: str, server: str, rounds: int) -> dict[str, str]:
-    return {"Workload": workload.name, heading: server, "Rounds": str(rounds)}
-
-
 def _markdown(rows: Sequence[dict[str, str]]) -> str:
     """Without the columns that no row fills."""
-    columns = [name for name in rows[0] if any(row[name] != "-" for row in rows)]
-    cells = [[row[name] for name in columns] for row in rows]
-    return tabulate(cells, columns, "pipe", disable_numparse=True)
-
-
-def _ratio(estimate: Estimate) -> str:
-    return f"{estimate.ratio:.2f}x{'*' if estimate.differs else ''}"
+    filled = {name for row in rows for name in row if row[name] != "-"}
+    cells = [{name: row[name] for name in row if name in filled} for row in rows]
+    return tabulate(cells, "keys", "pipe", disable_numparse=True)
 
 
 def _number(figure: float | None) -> str:
@@ -119,20 +88,13 @@ def _facts(results: Results) -> Iterator[tuple[str, str]]:
         yield "Workload", _workload(workload, runs[-1]) if runs else ""
     versions = " and ".join(sorted({each.sglang for _, each in measured} - {""}))
     yield "Rounds", versions and f"{len({row.seed for row, _ in measured})}, on SGLang {versions}"
-    yield (
-        "Client" if setup.by_url else "Machine",
-        f"{machine.get('cpu')}; GPU: {machine.get('gpu')}",
-    )
-    if setup.by_url:
-        yield (
-            "Servers",
-            "".join(f"{s.name} at {s.url}, " for s in setup.servers) + "never restarted",
-        )
-    yield "Servers", "side by side, never restarted" if setup.side_by_side else ""
+    yield "Times", "in ms"
+    yield "This machine", f"{machine.get('cpu')}; GPU: {machine.get('gpu')}"
+    yield "Servers", "never restarted" * setup.kept_up
     yield "The servers differ in", ", ".join(results.differing_settings)
     for server in setup.servers:
         settings = [f"{name}={value}" for name, value in server.env.items()] + server.flags
-        yield f"Settings of {server.name}", shlex.join(settings)
+        yield f"Settings of {server.name}", server.url or shlex.join(settings)
         reports = [each.mm_resident for row, each in measured if row.server == server.name]
         yield f"Counters of {server.name}", _counters(reports[-1] or {}) if reports else ""
 
@@ -165,38 +127,3 @@ def _counters(report: dict[str, object], prefix: str = "") -> str:
         if value and name not in ("steps_by_mode", "switches")
     )
     return ", ".join(filter(None, parts))
-
-
-def _interval(estimate: Estimate) -> str:
-    if estimate.interval is None:
-        return "none"
-    return " to ".join(
-        f"{end:.3f}" if 0.01 < end < 100 else f"{end:.0e}" for end in estimate.interval
-    )
-
-
-def _worst(comparisons: Sequence[Comparison]) -> str:
-    judged = [(each, found) for each in comparisons for found in stats.estimate(each.rounds)]
-    ours = [(each, found) for each, found in judged if not each.server.stock] or judged
-    place, worst = min(ours, key=lambda pair: (pair[1].verdict != "worse", pair[1].gain))
-    where = f"{worst.metric.name} of {place.server.name} on {place.workload.name}"
-    return f"Worst figure: {where}, {worst.ratio:.3f} x {place.baseline.name} ({worst.verdict})"
-
-
-def _conclusion(comparison: Comparison) -> str:
-    label, estimates = comparison.server.name, stats.estimate(comparison.rounds)
-    worst = min(estimates, key=lambda each: each.gain)
-    other = comparison.baseline.name
-    figure = f"Worst figure: {worst.metric.name}, {worst.ratio:.3f} x {other}"
-    if worst.interval is None:
-        return f"One round gives no interval, and so no verdict.\n{figure}"
-    found = [f"{each.metric.name} is {each.verdict}" for each in estimates if each.differs]
-    verdict = "; ".join(found) or "no measurable difference"
-    lines = [f"{label.capitalize()} against {other}: {verdict}.", f"{figure} ({_interval(worst)})"]
-    if blind := [each.metric.name for each in estimates if each.could_hide(_LARGE_CHANGE)]:
-        lines.insert(
-            0,
-            f"Too noisy to rule out a change of {_LARGE_CHANGE:.0%} in: {', '.join(blind)}. "
-            "More rounds would narrow the intervals.",
-        )
-    return "\n".join(lines)

@@ -2,13 +2,13 @@
 
 import argparse
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from importlib.metadata import version
 from urllib.parse import urlsplit
 
 from sglang_mm_resident import __version__, _launch
-from sglang_mm_resident._check import rollout, router, table
+from sglang_mm_resident._check import rollout, router
 from sglang_mm_resident._errors import LaunchError
 from sglang_mm_resident._features import FEATURES, Verdict
 from sglang_mm_resident._switches import PLUGIN
@@ -49,6 +49,12 @@ def _url(text: str) -> str:
     return text.rstrip("/")
 
 
+def _table(verdicts: Mapping[str, Verdict]) -> str:
+    rows = [("Feature", "State", "Why"), *((f.name, *verdicts[f.name]) for f in FEATURES)]
+    names, states = (max(len(row[column]) for row in rows) for column in (0, 1))
+    return "\n".join(f"{n:<{names}}  {state:<{states}}  {why}".rstrip() for n, state, why in rows)
+
+
 def _check_url(url: str) -> int:
     workers = router.workers(url)
     faults = list(_router_faults(url, workers) if workers else _shown(url, rollout.fetch(url)))
@@ -63,7 +69,7 @@ def _check_url(url: str) -> int:
 def _shown(url: str, report: rollout.Report) -> Iterator[str]:
     """Prints a server's table, and returns its faults."""
     print(f"sglang-mm-resident {report.get('version')} at {url}\n")
-    print(table.render(rollout.verdicts(report)), "", *rollout.notes(report), sep="\n", flush=True)
+    print(_table(rollout.verdicts(report)), "", *rollout.notes(report), sep="\n", flush=True)
     return rollout.faults(report)
 
 
@@ -86,7 +92,7 @@ def _router_faults(url: str, workers: dict[str, str]) -> Iterator[str]:
 def _check_launch(flags: list[str]) -> int:
     if not _launch.switch_on():
         off = Verdict("off", f"{PLUGIN.variable} is off")
-        print(table.render({feature.name: off for feature in FEATURES}))
+        print(_table({feature.name: off for feature in FEATURES}))
         return 0
     sglang = _launch.load_sglang(flags)
     try:
@@ -101,5 +107,5 @@ def _check_launch(flags: list[str]) -> int:
 
     launch = forecast(server_args)
     print(f"sglang-mm-resident {__version__}, SGLang {version('sglang')}: {launch.subject}\n")
-    print(table.render(launch.verdicts), _AT_START_UP, sep="\n\n")
+    print(_table(launch.verdicts), _AT_START_UP, sep="\n\n")
     return 0

@@ -14,8 +14,6 @@ import torch
 STREAMING_SECONDS, OTHER_SECONDS = 0.025, 0.1
 # Where the host computes the steps itself, there is nothing to hide, and runs are only tested.
 STEPS_ON_CPU = 8
-# How many steps a visit's prompts may be spread over, and each one's time in decode steps.
-_MOST_SMALL_STEPS, _SMALL_STEP_COST = 4, 1.25
 # The newest time's weight in a mean, and how far a run outlasts the host's usual visit.
 _NEW, _MARGIN = 0.3, 1.5
 # The share of a visit for which a run's launches may keep waiting prompts from the host.
@@ -111,12 +109,6 @@ class Clock:
             return min(STEPS_ON_CPU, self.costs.most_steps)
         limit = STREAMING_SECONDS if streams else OTHER_SECONDS
         return self.costs.steps(prompt_tokens, limit, overlap, backlog)
-
-    def small_steps(self) -> int:
-        """First tokens wait for the last of them, so the limit holds even if nobody streams."""
-        each = _SMALL_STEP_COST * self.costs.step
-        fitting = int(STREAMING_SECONDS / each) if each else _MOST_SMALL_STEPS
-        return min(fitting, _MOST_SMALL_STEPS, self.costs.most_steps)
 
     def end(self, stream: Any, prompt_tokens: int, later_steps: int) -> None:
         if self._on_cpu:

@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 import torch
 
@@ -36,8 +36,7 @@ class Visit:
     """What the layers need to know of the steps that are being launched."""
 
     spared_keys: int = 0  # that each layer does not read, as it reads a prefix once
-    spreads: bool = False
-    mixed_rows: int = 0  # the decode rows of a mixed step, which follow its prompts
+    first_decoding: int = 0  # the row where those that share begin: a mixed step has prompts first
 
 
 @dataclass
@@ -57,9 +56,7 @@ class Runner:
         finally:
             self.visit = Visit()
 
-    def decode(
-        self, plan: Plan, tokens: torch.Tensor, decoder: Decoder, sample_last: bool = True
-    ) -> torch.Tensor:
+    def decode(self, plan: Plan, tokens: torch.Tensor, decoder: Decoder) -> torch.Tensor:
         """Launches the plan's steps, from each row's last token. Returns each step's tokens."""
         assert self.clock is not None
         sampled = []
@@ -69,25 +66,13 @@ class Runner:
             for step in range(plan.steps):
                 sources = plan.rows, tokens, decoder.cache_slots, decoder.deltas
                 advance(*sources, step, decoder.save_every, *decoder.inputs)
-                # The copy goes ahead of the forward, which then hides the host's work.
-                copied = _fetch(tokens) if decoder.in_lockstep else None
+                if decoder.in_lockstep:
+                    # The copy goes ahead of the forward, which then hides the host's work.
+                    on_host = tokens.to("cpu", non_blocking=True)
+                    (copied := torch.get_device_module(tokens.device).Event()).record()
                 decoder.forward(step)
-                if copied:
-                    self.clock.wait(copied.done)
-                    decoder.see(step, copied.tokens.tolist())
-                if sample_last or step + 1 < plan.steps:
-                    sampled.append(tokens := decoder.sample().long())
+                if decoder.in_lockstep:
+                    self.clock.wait(copied)
+                    decoder.see(step, on_host.tolist())
+                sampled.append(tokens := decoder.sample().long())
         return torch.stack(sampled)
-
-
-class _Copy(NamedTuple):
-    tokens: torch.Tensor
-    done: torch.Event
-
-
-def _fetch(tokens: torch.Tensor) -> _Copy:
-    copy = _Copy(
-        tokens.to("cpu", non_blocking=True), torch.get_device_module(tokens.device).Event()
-    )
-    copy.done.record()
-    return copy

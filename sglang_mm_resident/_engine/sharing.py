@@ -10,6 +10,9 @@ import torch
 from sglang_mm_resident._state.staging import upload
 from sglang_mm_resident.kernels._step_attention import plan
 
+# What a layer must not read again, on a GPU. `kernels --suite shared` measures it.
+_LEAST_BYTES, _LEAST_SHARE = 64 * 2**20, 1 / 3
+
 
 @dataclass(frozen=True)
 class Rule:
@@ -33,8 +36,9 @@ class Prefix(Protocol):
 class Groups:
     """The plan of the running batch. It is uploaded only when that batch changes."""
 
-    def __init__(self, tiling: plan.Tiling, rule: Rule, device: torch.device) -> None:
-        self.tiling, self.rule = tiling, rule
+    def __init__(self, tiling: plan.Tiling, itemsize: int, device: torch.device) -> None:
+        least_keys = _LEAST_BYTES // tiling.key_bytes(itemsize) if device.type == "cuda" else 0
+        self.tiling, self.rule = tiling, Rule(least_keys, _LEAST_SHARE)
         self.table = torch.zeros(tiling.table_size, dtype=torch.int32, device=device)
         self._common: dict[tuple[Prefix, Prefix], int] = {}
         self._rows: Sequence[Prefix] = []

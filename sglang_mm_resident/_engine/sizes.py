@@ -12,10 +12,6 @@ _WEIGHTS, _SHARE_OF_CHUNK = 7e9, 3 / 16
 _EXPERT_COST = 2.5
 # Of the largest step. A smaller one would take the host longer than the device.
 _SMALLEST_SHARE = 5 / 12
-# Up to about this many tokens, a step's arithmetic hides behind reading the weights.
-SMALL_STEP = 192
-# A model whose largest step is over this share of the chunk gains nothing from small ones.
-_MOST_SHARE_TO_SPREAD = 3 / 8
 
 
 def largest_step(text_config: Any, chunk: int, ranks: int) -> int:
@@ -27,10 +23,6 @@ def largest_step(text_config: Any, chunk: int, ranks: int) -> int:
 
 def smallest_step(largest: int) -> int:
     return max(round(largest * _SMALLEST_SHARE / SPACING), 4) * SPACING
-
-
-def small_step(largest: int, chunk: int) -> int:
-    return min(SMALL_STEP, largest // 2) if largest <= chunk * _MOST_SHARE_TO_SPREAD else 0
 
 
 def tower_work(chunk: int) -> int:

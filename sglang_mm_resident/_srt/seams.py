@@ -92,25 +92,24 @@ class _Chain(NamedTuple):
         return original(*args, **kwargs)
 
 
-@functools.cache
-def _unsearched() -> set[str]:
-    """The registry searches every module for imports of each target. Nothing imports a method."""
-    search, ours = hook_registry._propagate_patch, set[str]()
+_hooked: set[str] = set()
+_search_for_imports = hook_registry._propagate_patch
 
-    def unless_ours(original: Any, wrapped: Any, owner: Any) -> int:
-        name = f"{getattr(original, '__module__', '')}.{getattr(original, '__qualname__', '')}"
-        return 0 if isinstance(owner, type) and name in ours else search(original, wrapped, owner)
 
-    hook_registry._propagate_patch = unless_ours
-    return ours
+def _search_unless_our_method(original: Any, wrapped: Any, owner: Any) -> int:
+    """The registry searches every module for imports of each target, which costs a launch 2 s."""
+    name = f"{getattr(original, '__module__', '')}.{getattr(original, '__qualname__', '')}"
+    our_method = isinstance(owner, type) and name in _hooked
+    return 0 if our_method else _search_for_imports(original, wrapped, owner)
 
 
 def register(seams: Iterable[Seam]) -> None:
     by_target = defaultdict(list)
     for seam in seams:
         by_target[seam.target].append(seam.hook)
+    _hooked.update(by_target)
+    hook_registry._propagate_patch = _search_unless_our_method
     for target, hooks in by_target.items():
-        _unsearched().add(target)  # which spares a launch 2 s
         kind = HookType.REPLACE if isinstance(hooks[0], type) else HookType.AROUND
         HookRegistry.register(target, _Chain(hooks) if hooks[1:] else hooks[0], kind)
 

@@ -7,7 +7,7 @@ import torch
 
 from sglang_mm_resident._errors import LaunchError
 from sglang_mm_resident._switches import Switch
-from sglang_mm_resident.kernels._small import Draw, Sample
+from sglang_mm_resident.kernels._samples import Draw, Sample
 
 
 class Mismatch(Exception):

@@ -27,8 +27,6 @@ class Series:
 
 
 class Counter(Series):
-    """It is reported from its first `add`, so a feature adds 0 at start-up."""
-
     def add(self, amount: int = 1) -> None:
         counts[self.name] += amount
 
@@ -59,6 +57,13 @@ class Reasons(Labelled):
         log_once(f"{self._work} runs on stock code: {self.explanations[label]}", logging.WARNING)
 
 
+def zero(section: str) -> None:
+    """A counter is reported from its first change, or from this call for its section."""
+    for name, series in declared.items():
+        if name.rpartition(".")[0] == section and isinstance(series, Counter | Level):
+            counts[name] += 0
+
+
 def decide(feature: str, reason: str | None, *, log: bool = True) -> bool:
     """Report a feature as on, or as off for `reason`. Returns whether it is on."""
     facts[f"{feature}.enabled"] = reason is None
@@ -66,6 +71,8 @@ def decide(feature: str, reason: str | None, *, log: bool = True) -> bool:
         explain(feature, reason)
         if log:
             logger.info("mm_resident: %s is left to stock code: %s", feature, reason)
+    else:
+        zero(feature)
     return reason is None
 
 

@@ -5,7 +5,6 @@ from typing import Any
 from sglang.srt.model_executor.model_runner import ModelRunner
 
 from sglang_mm_resident._srt import (
-    fixes,
     media,
     memory,
     moe,
@@ -16,11 +15,21 @@ from sglang_mm_resident._srt import (
     steps,
     tower,
 )
-from sglang_mm_resident._srt.fixes import compiled_rope_table
+from sglang_mm_resident._srt.fixes import (
+    compiled_rope_table,
+    draft_media,
+    embedding_flush,
+    glm_ocr_merger,
+    pooled_positions,
+    prefill_deepstack,
+    video_frame_attention,
+)
 from sglang_mm_resident._srt.seams import Seam, require
 
 # Each has `seams()` and `prepare(runner)`.
-FEATURES = (positions, compiled_rope_table, rotary, moe, tower, media, steps, replicas, fixes)
+FEATURES = (positions, rotary, moe, tower, media, steps, replicas, draft_media)
+# These have only seams.
+_FIXES = embedding_flush, glm_ocr_merger, pooled_positions, prefill_deepstack, video_frame_attention
 
 
 class ResidentModelRunner(ModelRunner):
@@ -31,7 +40,7 @@ class ResidentModelRunner(ModelRunner):
     def init_attention_backends(self) -> None:
         """The last step before graph capture: weights, request table and KV cache all exist."""
         super().init_attention_backends()
-        for feature in FEATURES:
+        for feature in (compiled_rope_table, *FEATURES):
             feature.prepare(self)
 
 
@@ -42,7 +51,5 @@ def seams() -> list[Seam]:
             ResidentModelRunner,
             uses=("init_attention_backends",),
         ),
-        *reporting.seams(),
-        memory.GRAPHS,
-        *(seam for feature in FEATURES for seam in feature.seams()),
+        *(seam for part in (reporting, memory, *FEATURES, *_FIXES) for seam in part.seams()),
     ]

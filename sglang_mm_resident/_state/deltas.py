@@ -8,9 +8,7 @@ import numpy as np
 import torch
 
 from sglang_mm_resident._state.staging import upload
-from sglang_mm_resident.kernels._backend import backend_name
-from sglang_mm_resident.kernels._positions import launch, twin
-from sglang_mm_resident.kernels._positions.op import decode_positions
+from sglang_mm_resident.kernels import _positions
 
 PADDING_SLOT = 0
 # The runs of a step's tokens whose positions no delta can give, such as an image's grid: their
@@ -25,14 +23,12 @@ class DeltaPool:
 
     def __init__(self, num_slots: int, device: torch.device | str) -> None:
         self.deltas = torch.zeros(num_slots, dtype=torch.int64, device=device)
-        self.backend = backend_name(self.deltas)
         self.uploaded = 0
         # Slots whose generated tokens follow a table, not a delta (GLM-Image).
         self.tabled_slots: set[int] = set()
         self._nonzero: dict[int, int] = {}
         self._owners: list[object] = [None] * num_slots
         self._pending: dict[int, int] = {}
-        self._kernels = launch if self.backend == "triton" else twin
 
     def admit(self, slot: int, delta: int, owner: object) -> None:
         """Give `slot` to `owner`. A later chunk, or text after text, sends nothing."""
@@ -52,18 +48,13 @@ class DeltaPool:
         for slot in followers:
             self.admit(slot, self._nonzero.get(leader, 0), self._owners[leader])
 
-    def decode(self, seq_lens: torch.Tensor, slots: torch.Tensor) -> torch.Tensor:
-        if self._pending:
-            self._upload()
-        return decode_positions(seq_lens, slots, self.deltas)
-
-    def uniform(self, indices: torch.Tensor, slots: torch.Tensor) -> torch.Tensor:
-        """Positions of the tokens at `indices`, the same number of them in every row."""
+    def uniform(self, indices: torch.Tensor, slots: torch.Tensor, back: int = 0) -> torch.Tensor:
+        """Positions of the tokens `back` before `indices`, the same number of them in every row."""
         if indices.numel() % max(slots.numel(), 1):
             raise ValueError(f"{indices.numel()} tokens do not split over {slots.numel()} rows")
         if self._pending:
             self._upload()
-        return self._kernels.uniform(indices.flatten(), slots, self.deltas)
+        return _positions.uniform(indices.flatten(), slots, self.deltas, back)
 
     def ragged(
         self,
@@ -79,7 +70,7 @@ class DeltaPool:
         total = indices.numel()
         if given is not None and sum(widths) == total:
             return given
-        computed = self._kernels.ragged(indices, slots, self.deltas, starts, lengths)
+        computed = _positions.ragged(indices, slots, self.deltas, starts, lengths)
         if given is None:
             return computed
         pieces, done = [], 0

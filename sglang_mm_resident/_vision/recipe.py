@@ -12,7 +12,7 @@ from transformers.image_processing_backends import TorchvisionBackend
 
 from sglang_mm_resident._errors import Refusal
 from sglang_mm_resident._families.family import Clips, Family, Fit, Size, Sizing
-from sglang_mm_resident._families.qwen2_vl import fit_area
+from sglang_mm_resident._families.qwen import fit_area
 from sglang_mm_resident._vision.options import UNBOUNDED, Options, configured, layered, parsed
 from sglang_mm_resident.kernels._patchify import PatchSpec
 

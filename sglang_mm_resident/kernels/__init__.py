@@ -2,7 +2,7 @@
 
 from sglang_mm_resident.kernels import _backend, _interpreter
 from sglang_mm_resident.kernels._mrope.op import apply_mrope
-from sglang_mm_resident.kernels._positions.op import decode_positions
+from sglang_mm_resident.kernels._positions import decode_positions
 from sglang_mm_resident.kernels._silu_fp8.op import silu_mul_fp8_quant
 
 __all__ = ["apply_mrope", "decode_positions", "silu_mul_fp8_quant"]

@@ -9,7 +9,8 @@ import triton.language as tl
 from torch.nn import functional
 
 from sglang_mm_resident.kernels._backend import uses_triton
-from sglang_mm_resident.kernels._small import FP32_ERROR, ROWS, Draw, Sample, require_shape
+from sglang_mm_resident.kernels._checks import require
+from sglang_mm_resident.kernels._samples import FP32_ERROR, ROWS, Draw, Sample
 
 
 @triton.jit
@@ -36,11 +37,11 @@ def add_blend(
     x: torch.Tensor, table: torch.Tensor, picks: torch.Tensor, shares: torch.Tensor
 ) -> None:
     """`x[i] += shares[i] @ table[picks[i]]`, in fp32. Every pick must be a row of the table."""
-    rows, width, count = len(x), x.shape[-1], picks.shape[-1]
-    require_shape("x", x, (rows, width))
-    require_shape("table", table, (len(table), width))
-    require_shape("picks", picks, (rows, count), torch.int32)
-    require_shape("shares", shares, (rows, count), torch.float32)
+    require("x", x, ("rows", "width"))
+    (rows, width), count = x.shape, picks.shape[-1]
+    require("table", table, ("entries", width))
+    require("picks", picks, (rows, count), [torch.int32])
+    require("shares", shares, (rows, count), [torch.float32])
     if not uses_triton(x):
         return add_blend_twin(x, table, picks, shares)
     add_blend_kernel[(rows,)](x, table, picks, shares, width, triton.next_power_of_2(width), count)

@@ -6,7 +6,8 @@ import triton.language as tl
 from torch.nn import functional
 
 from sglang_mm_resident.kernels._backend import uses_triton
-from sglang_mm_resident.kernels._small import FP32_ERROR, ROWS, Draw, Sample, require_shape
+from sglang_mm_resident.kernels._checks import require
+from sglang_mm_resident.kernels._samples import FP32_ERROR, ROWS, Draw, Sample
 
 _TILE, _WARPS = 2048, 2
 
@@ -57,11 +58,13 @@ def add_norm(
     Both are (rows, width). With a bias the norm is LayerNorm; without one, RMSNorm.
     `offset` is added to every row for the norm alone, and is not stored.
     """
-    rows, width = len(residual), residual.shape[-1]
-    require_shape("residual", residual, (rows, width))
-    require_shape("update", update, (rows, width))
+    require("residual", residual, ("rows", "width"))
+    rows, width = residual.shape
+    if update is not None:
+        require("update", update, (rows, width))
     for name, vector in (("weight", weight), ("bias", bias), ("offset", offset)):
-        require_shape(name, vector, (width,))
+        if vector is not None:
+            require(name, vector, (width,))
     if not uses_triton(residual):
         return add_norm_twin(residual, update, weight, bias, eps, offset)
     lanes = triton.next_power_of_2(width)

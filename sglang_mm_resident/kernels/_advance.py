@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from sglang_mm_resident.kernels._backend import uses_triton
-from sglang_mm_resident.kernels._small import Sample
+from sglang_mm_resident.kernels._samples import Sample
 
 NEVER = 2**31 - 1  # as `save_every`
 _BLOCK = 256

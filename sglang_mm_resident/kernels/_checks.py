@@ -1,78 +1,89 @@
 """Argument checks that the ops share. Each raises a ValueError that names the argument."""
 
 import itertools
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Mapping, Sequence
+from types import SimpleNamespace
+from typing import Any
 
+import numpy as np
 import torch
 
-
-def require_tensors(**arguments: object) -> None:
-    for name, value in arguments.items():
-        if not isinstance(value, torch.Tensor):
-            raise ValueError(f"{name} must be a tensor, not {type(value).__name__}")
+FLOATS = (torch.float16, torch.bfloat16, torch.float32)
+INTEGERS = (torch.int32, torch.int64)
 
 
-def require_separate_elements(name: str, tensor: torch.Tensor) -> None:
-    """Refuses an output whose elements share memory, such as an expanded tensor."""
-    covered = tensor.itemsize
-    for stride, count in _steps(tensor):
-        if stride < covered:
-            raise ValueError(f"the elements of {name} overlap; strides are {tensor.stride()}")
-        covered += stride * (count - 1)
+def require(
+    name: str,
+    x: Any,
+    shape: tuple[int | str, ...],
+    dtypes: Collection[torch.dtype] = (),
+    device: torch.device | None = None,
+    strided: int = 0,
+) -> None:
+    """A name in `shape` stands for any size. Only the first `strided` axes may have gaps."""
+    if not isinstance(x, torch.Tensor):
+        raise ValueError(f"{name} must be a tensor, not {type(x).__name__}")
+    sizes = zip(shape, x.shape, strict=False)
+    if x.ndim != len(shape) or any([type(want) is int and want != size for want, size in sizes]):
+        wanted, found = (", ".join(map(str, each)) for each in (shape, x.shape))
+        raise ValueError(f"{name} must have shape ({wanted}), not ({found})")
+    if dtypes and x.dtype not in dtypes:
+        raise ValueError(f"{name} must be {' or '.join(map(str, dtypes))}, not {x.dtype}")
+    if device not in (None, x.device):
+        raise ValueError(f"{name} must be on {device}, not {x.device}")
+    if strided < x.ndim and not (x.is_contiguous() or x[(0,) * strided].is_contiguous()):
+        part = f"each row of {name}" if strided else name
+        raise ValueError(f"{part} must be contiguous; strides are {x.stride()}")
 
 
-def require_apart(name: str, tensor: torch.Tensor, other_name: str, other: torch.Tensor) -> None:
-    """Refuses two tensors if a row of one reaches into a row of the other."""
-    Apart({name: tensor, other_name: other}, (name, other_name))((tensor, other))
+def require_one_of(name: str, value: object, allowed: Sequence[object]) -> None:
+    if not any(isinstance(value, type(each)) and value == each for each in allowed):
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, allowed))}, not {value!r}")
 
 
-class Apart:
-    """`require_apart` for each two of `names`, prepared for any arguments laid out as these are."""
+def apart(arguments: Mapping[str, Any], written: Collection[str]) -> Callable[..., None]:
+    """A check of any arguments laid out as these are: none may reach into one that is written."""
+    placed = [
+        (index, name, *_rows(name, x, name in written))
+        for index, (name, x) in enumerate(arguments.items())
+        if type(x) is torch.Tensor and x.numel() and not x.is_meta  # others have no address
+    ]
+    pairs = [(a, b) for a, b in itertools.combinations(placed, 2) if {a[1], b[1]} & {*written}]
 
-    def __init__(self, arguments: Mapping[str, Any], names: Sequence[str]) -> None:
-        # A tracer's tensors are of a subclass, and have no address.
-        placed = [
-            (index, name, _rows(x))
-            for index, (name, x) in enumerate(arguments.items())
-            if name in names and type(x) is torch.Tensor and x.numel() and not x.is_meta
-        ]
-        self._pairs = list(itertools.combinations(placed, 2))
+    def check(*given: Any) -> None:
+        for (a, name, span, width, pitch), (b, other, b_span, b_width, b_pitch) in pairs:
+            gap = given[b].data_ptr() - given[a].data_ptr()
+            # Columns of one matrix are the usual case, and are spared the search.
+            columns = pitch == b_pitch and width <= gap % pitch <= pitch - b_width
+            if -b_span < gap < span and not columns and _share(given[a], given[b]):
+                raise ValueError(f"{name} overlaps {other}")
 
-    def __call__(self, arguments: Sequence[Any]) -> None:
-        for (first, name, a), (second, other_name, b) in self._pairs:
-            gap = arguments[second].data_ptr() - arguments[first].data_ptr()
-            if -b.span < gap < a.span and _rows_meet(a, b, gap):
-                raise ValueError(f"{name} overlaps {other_name}")
-
-
-class _Rows(NamedTuple):
-    """In bytes: a tensor lies within `span`, in rows of `width` that start `pitch` apart."""
-
-    span: int
-    width: int
-    pitch: int
+    return check
 
 
-def _rows_meet(a: _Rows, b: _Rows, gap: int) -> bool:
-    """`b` starts `gap` bytes after `a`."""
-    if a.pitch == b.pitch and a.width <= gap % a.pitch <= a.pitch - b.width:
-        return False  # columns of one matrix
-    for start in range(-gap, a.span - a.width - gap + 1, a.pitch):
-        # The last row of `b` that starts before this row of `a` ends.
-        nearest = min((start + a.width - 1) // b.pitch * b.pitch, b.span - b.width)
-        if nearest >= 0 and nearest + b.width > start:
-            return True
-    return False
+def _share(*pair: torch.Tensor) -> bool:
+    """NumPy works from addresses alone, so those of a device will do."""
+    views = [
+        SimpleNamespace(
+            __array_interface__={
+                "data": (x.data_ptr(), True),
+                "shape": tuple(x.shape),
+                "strides": tuple(stride * x.itemsize for stride in x.stride()),
+                "typestr": f"|V{x.itemsize}",
+            }
+        )
+        for x in pair
+    ]
+    return np.shares_memory(np.asarray(views[0]), np.asarray(views[1]))
 
 
-def _rows(tensor: torch.Tensor) -> _Rows:
-    *inner, (pitch, rows) = _steps(tensor) or [(0, 1)]
-    width = tensor.itemsize + sum(stride * (count - 1) for stride, count in inner)
-    return _Rows(width + pitch * (rows - 1), width, pitch or width)
-
-
-def _steps(tensor: torch.Tensor) -> list[tuple[int, int]]:
-    """(stride in bytes, count) of each dimension that repeats, smallest first."""
-    dimensions = zip(tensor.stride(), tensor.shape, strict=True) if tensor.numel() else ()
-    return sorted((stride * tensor.itemsize, count) for stride, count in dimensions if count > 1)
+def _rows(name: str, x: torch.Tensor, written: bool) -> tuple[int, int, int]:
+    """In bytes: the span that it lies within, the width of a row, and how far apart rows start."""
+    span = width = pitch = x.itemsize
+    for stride, count in sorted(zip(x.stride(), x.shape, strict=True)):
+        if count > 1:
+            width, pitch = span, stride * x.itemsize
+            if written and pitch < width:
+                raise ValueError(f"the elements of {name} overlap; strides are {x.stride()}")
+            span += pitch * (count - 1)
+    return span, width, max(pitch, 1)

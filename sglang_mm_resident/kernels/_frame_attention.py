@@ -11,9 +11,9 @@ import triton
 import triton.language as tl
 
 from sglang_mm_resident.kernels._backend import uses_triton
+from sglang_mm_resident.kernels._checks import require
 from sglang_mm_resident.kernels._dot import dot
-from sglang_mm_resident.kernels._small import FP32_ERROR, Draw, Sample, require_shape
-from sglang_mm_resident.kernels._vision_rotary import require_qkv
+from sglang_mm_resident.kernels._samples import FP32_ERROR, Draw, Sample
 from sglang_mm_resident.kernels._window_attention import attend_within
 
 _QUERIES, _FRAMES_AT_A_TIME = 64, tl.constexpr(128)
@@ -85,8 +85,8 @@ def frame_attention(qkv: torch.Tensor, bounds: torch.Tensor) -> torch.Tensor:
     """Frame i is rows `bounds[i]` to `bounds[i + 1]`, and possibly none. The bounds run from 0 to
     the row count. Returns (rows, heads, head_size).
     """
-    require_qkv(qkv)
-    require_shape("bounds", bounds, (len(bounds),), torch.int32)
+    require("qkv", qkv, ("rows", 3, "heads", "size"))
+    require("bounds", bounds, (len(bounds),), [torch.int32])
     if not uses_triton(qkv):
         return frame_attention_twin(qkv, bounds)
     (rows, _, heads, size), frames = qkv.shape, len(bounds) - 1

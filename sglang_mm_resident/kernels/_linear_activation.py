@@ -10,8 +10,9 @@ from torch.nn import functional
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from sglang_mm_resident.kernels._backend import uses_triton
+from sglang_mm_resident.kernels._checks import require
 from sglang_mm_resident.kernels._dot import dot
-from sglang_mm_resident.kernels._small import FP32_ERROR, ROWS, Draw, Sample, require_shape
+from sglang_mm_resident.kernels._samples import FP32_ERROR, ROWS, Draw, Sample
 
 # Chosen on an H200.
 _ROWS, _COLUMNS, _STEP, _BAND, _WARPS, _STAGES = 128, 256, 64, 8, 8, 3
@@ -82,8 +83,9 @@ def linear_activation(
     if weight.dim() != 2 or not _aligned(weight, gated):
         raise ValueError(f"weight must be contiguous, with widths that 8 divides: {weight.shape}")
     rows, depth, parts = len(x), weight.shape[1], 1 + gated
-    require_shape("x", x, (rows, depth), weight.dtype)
-    require_shape("bias", bias, (len(weight),))
+    require("x", x, (rows, depth), [weight.dtype])
+    if bias is not None:
+        require("bias", bias, (len(weight),))
     if not uses_triton(x):
         return linear_activation_twin(x, weight, bias, gated)
     width, columns = len(weight) // parts, _COLUMNS // parts

@@ -11,7 +11,8 @@ import triton
 import triton.language as tl
 
 from sglang_mm_resident.kernels._backend import uses_triton
-from sglang_mm_resident.kernels._small import Draw, Sample
+from sglang_mm_resident.kernels._checks import require
+from sglang_mm_resident.kernels._samples import Draw, Sample
 
 
 class PatchSpec(NamedTuple):
@@ -71,20 +72,13 @@ def patchify(frames: torch.Tensor, out: torch.Tensor, spec: PatchSpec) -> None:
 
     `frames` is (1 or spec.temporal, height, width, 3) uint8; a single frame is repeated.
     """
-    count, height, width, channels = frames.shape
-    side = spec.patch * spec.merge
-    if frames.dtype != torch.uint8 or channels != 3 or count not in (1, spec.temporal):
-        raise ValueError(
-            f"frames must be (1 or {spec.temporal}, height, width, 3) uint8, "
-            f"not {tuple(frames.shape)} {frames.dtype}"
-        )
+    require("frames", frames, ("frames", "height", "width", 3), [torch.uint8])
+    (count, height, width, _), side = frames.shape, spec.patch * spec.merge
+    if count not in (1, spec.temporal):
+        raise ValueError(f"there must be 1 or {spec.temporal} frames, not {count}")
     if height % side or width % side:
         raise ValueError(f"frames are {width} x {height}, not a multiple of {side}")
-    shape = (height * width // spec.patch**2, spec.width)
-    if out.shape != shape or out.device != frames.device:
-        raise ValueError(f"out must be {shape} on {frames.device}, not {tuple(out.shape)}")
-    if not (frames.is_contiguous() and out.is_contiguous()):
-        raise ValueError("frames and out must be contiguous")
+    require("out", out, (height * width // spec.patch**2, spec.width), device=frames.device)
     if not uses_triton(frames):
         return patchify_twin(frames, out, spec)
     side = spec.patch * spec.block

@@ -11,7 +11,8 @@ import triton
 import triton.language as tl
 
 from sglang_mm_resident.kernels._backend import uses_triton
-from sglang_mm_resident.kernels._small import Draw, Sample, require_shape
+from sglang_mm_resident.kernels._checks import require
+from sglang_mm_resident.kernels._samples import Draw, Sample
 
 LARGEST_K = 64
 _BLOCK = 1024
@@ -168,8 +169,9 @@ def draw_tokens(
     It adjusts `logits`, fills `logprobs` and counts each token drawn, all in place.
     """
     rows, vocabulary = logits.shape
-    require_shape("logits", logits, (rows, vocabulary), torch.float32)
-    require_shape("mask", mask, (rows, triton.cdiv(vocabulary, 32)), torch.int32)
+    require("logits", logits, (rows, vocabulary), [torch.float32])
+    if mask is not None:
+        require("mask", mask, (rows, triton.cdiv(vocabulary, 32)), [torch.int32])
     if not uses_triton(logits):
         return draw_tokens_twin(logits, logprobs, uniforms, mask, *tables)
     blocks, (filters, penalties) = triton.cdiv(vocabulary, _BLOCK), _parted(tables)

@@ -1,4 +1,4 @@
-"""Launch settings from the table that `python -m bench.kernels --tune` writes.
+"""Launch settings from the table that `sglang-mm-resident kernels --tune` writes.
 
 SGLANG_MM_RESIDENT_TUNING names the file. A kernel keeps its built-in settings for any shape that
 the table lacks. Nothing is tuned while serving, and no setting depends on the token count.
@@ -6,12 +6,13 @@ the table lacks. Nothing is tuned while serving, and no setting depends on the t
 
 import functools
 import json
-import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
-VARIABLE = "SGLANG_MM_RESIDENT_TUNING"
+from sglang_mm_resident._switches import TUNING
+
+VARIABLE = TUNING.variable
 VERSION = 1
 
 # Kernel name -> shape -> setting -> value.
@@ -33,7 +34,7 @@ def settings_of(kernel: str) -> Callable[[Settings], Settings]:
 
 def tuned(kernel: str, shape: str) -> Any:
     """The kernel's settings, with whatever the table has for this shape."""
-    path = os.environ.get(VARIABLE)
+    path = TUNING.value
     entry = load(path).get(kernel, {}).get(shape, {}) if path else {}
     return _settings_classes[kernel](**entry)
 
@@ -56,9 +57,9 @@ def load(path: str) -> Table:
     return document["kernels"]
 
 
-def save(path: str, gpu: str, table: Table) -> None:
+def save(path: Path, gpu: str, table: Table) -> None:
     document = {"version": VERSION, "gpu": gpu, "kernels": table}
-    Path(path).write_text(json.dumps(document, indent=2) + "\n")
+    path.write_text(json.dumps(document, indent=2) + "\n")
 
 
 def _check_settings(kernel: str, shapes: dict[str, dict[str, int]], where: str) -> None:

@@ -11,7 +11,8 @@ import triton.language as tl
 from torch.nn import functional
 
 from sglang_mm_resident.kernels._backend import INTERPRETING, uses_triton
-from sglang_mm_resident.kernels._small import FP32_ERROR, ROWS, Draw, Sample, require_shape
+from sglang_mm_resident.kernels._checks import require
+from sglang_mm_resident.kernels._samples import FP32_ERROR, ROWS, Draw, Sample
 
 # Eight lanes a thread were fastest on an H200. The interpreter wants few programs.
 _THREADS = 4096 if INTERPRETING else 128
@@ -76,8 +77,9 @@ def vision_rotary(
     """
     require_packed(qkv, cos_sin)
     rows, _, heads, size = qkv.shape
-    require_shape("q_gain", q_gain, (size,))
-    require_shape("k_gain", k_gain, (size,))
+    if q_gain is not None:
+        require("q_gain", q_gain, (size,))
+        require("k_gain", k_gain, (size,))
     if not (rows and uses_triton(qkv)):
         return vision_rotary_twin(qkv, cos_sin, q_gain, k_gain, eps)
     half = size // 2
@@ -87,15 +89,9 @@ def vision_rotary(
     vision_rotary_kernel[grid](qkv, cos_sin, q_gain, k_gain, rows, eps, heads, half, lanes, vectors)
 
 
-def require_qkv(qkv: torch.Tensor) -> None:
-    shape = qkv.shape
-    if len(shape) != 4 or shape[1] != 3 or shape[3] % 2 or not qkv.is_contiguous():
-        raise ValueError(f"qkv must be a contiguous (rows, 3, heads, even size), not {shape}")
-
-
 def require_packed(qkv: torch.Tensor, cos_sin: torch.Tensor) -> None:
-    require_qkv(qkv)
-    require_shape("cos_sin", cos_sin, (len(qkv), 2, qkv.shape[3] // 2), torch.float32)
+    require("cos_sin", cos_sin, ("rows", 2, "half a head"), [torch.float32])
+    require("qkv", qkv, (len(cos_sin), 3, "heads", 2 * cos_sin.shape[2]))
 
 
 def vision_rotary_twin(

@@ -13,8 +13,9 @@ import triton.language as tl
 from torch.nn import functional
 
 from sglang_mm_resident.kernels._backend import uses_triton
+from sglang_mm_resident.kernels._checks import require
 from sglang_mm_resident.kernels._dot import dot
-from sglang_mm_resident.kernels._small import FP32_ERROR, Draw, Sample, require_shape
+from sglang_mm_resident.kernels._samples import FP32_ERROR, Draw, Sample
 from sglang_mm_resident.kernels._vision_rotary import packed, require_packed, vision_rotary_twin
 
 LONGEST_WINDOW = 128
@@ -116,7 +117,7 @@ def window_attention(
     bounds run from 0 to the row count. Returns (rows, heads, head_size).
     """
     require_packed(qkv, cos_sin)
-    require_shape("bounds", bounds, (len(bounds),), torch.int32)
+    require("bounds", bounds, (len(bounds),), [torch.int32])
     if not 0 < longest <= LONGEST_WINDOW:
         raise ValueError(f"longest must be from 1 to {LONGEST_WINDOW}, not {longest}")
     if not uses_triton(qkv):

@@ -139,8 +139,8 @@ def test_a_server_that_dies_loses_nothing(chat):
     chat.answer = answer
     result = chat.run("--concurrency", 1)
     assert (result.code, result.out) == (2, "")
-    assert f"no HTTP server answers at http://127.0.0.1:{chat.port}" in result.err
-    assert "2 responses are saved" in result.err
+    assert f"no server answers at http://127.0.0.1:{chat.port}" in result.err
+    assert f"saved in {chat.output}" in result.err and len(saved(chat.output)) == 2
 
     chat.answer, chat.dead, chat.bodies = solve, False, []
     assert (chat.run().last, len(chat.bodies)) == ("correct: 4/4", 2)
@@ -294,16 +294,16 @@ def test_a_port_with_no_listener(chat):
         port = reserved.getsockname()[1]
         result = chat.run("--port", port)
     assert result.code == 2
-    assert f"127.0.0.1:{port} (ConnectionRefusedError" in result.err
+    assert f"no server answers at http://127.0.0.1:{port}" in result.err
     assert not chat.output.exists()
 
 
 @pytest.mark.parametrize(
     ("reply", "message"),
     [
-        ((200, b"<html>"), "not an OpenAI-style server"),
-        ((404, {"detail": "Not Found"}), "not an OpenAI-style server"),
-        ((503, b"loading"), "not ready"),
+        ((200, b"<html>"), "HTTP 200, '<html>'"),
+        ((404, {"detail": "Not Found"}), "not a ready, OpenAI-compatible server"),
+        ((503, b"loading"), "HTTP 503, 'loading'"),
     ],
 )
 def test_a_port_with_something_else(chat, reply, message):
@@ -314,7 +314,7 @@ def test_a_port_with_something_else(chat, reply, message):
 def test_a_server_with_a_key_and_several_models(chat, monkeypatch):
     chat.key, chat.models = "test-key", ["tiny", "big"]
     args = ["gsm8k", "--base-url", f"http://127.0.0.1:{chat.port}/v1/", *chat.args[3:]]
-    assert "wants a key in OPENAI_API_KEY" in accuracy(*args).err
+    assert "set OPENAI_API_KEY" in accuracy(*args).err
     monkeypatch.setenv("OPENAI_API_KEY", "test-key")
     assert "--model must name one of" in accuracy(*args).err
     assert accuracy(*args, "--model", "big").last == "correct: 4/4"

@@ -12,6 +12,7 @@ from bench.gpu_report import Step
 from bench.serving import cli as serving_cli
 
 GPU = {"gpu": "2 x Some GPU", "device": "cuda", "torch": "9.9"}
+HOST_COST = ("single", {"name": "host-cost"})
 
 
 def outcomes(report):
@@ -46,7 +47,7 @@ def test_an_interruption_keeps_finished_steps_and_lets_the_child_clean_up(
     cleaned = tmp_path / "cleaned"
     child = (
         "import time; from bench.errors import note\n"
-        "from bench.harness.signals import unwind_on_signals\n"
+        "from bench.errors import unwind_on_signals\n"
         "unwind_on_signals()\n"
         "try: note('serving'); time.sleep(60)\n"
         f"except KeyboardInterrupt: open({str(cleaned)!r}, 'w').close()"
@@ -82,7 +83,7 @@ def plan(tmp_path):
 
     def steps(*flags):
         args = gpu_report.parse(["--model-path", "m", "--output", str(tmp_path), *flags])
-        return [[*map(str, step.words)] for step in gpu_report.plan(args, on_gpu=True)]
+        return [[*map(str, step.words)] for step in gpu_report.plan(args)]
 
     return steps
 
@@ -90,15 +91,9 @@ def plan(tmp_path):
 def test_the_plan_gives_each_command_what_it_takes(plan):
     flags = ("--preset", "sharegpt", "--rounds", "3", "--limit", "5", "--tp", "2")
     *calls, serving, stock, ours, compare = plan(*flags)
-    assert [words[0] for words in calls] == [*["pytest"] * 4, "bench.kernels", "bench.host_cost"]
-    assert [words[5:] for words in calls[:4]] == [
-        ["tests/kernels", "-m", "not gpu"],
-        ["tests/srt", "-m", "not gpu"],
-        ["tests/scheduler"],
-        ["tests", "-m", "gpu"],
-    ]
+    assert [words[0] for words in calls] == ["pytest", "bench.kernels"]
     serving = serving_cli.parse(serving[1:])
-    assert (serving.preset, serving.rounds) == ([("sharegpt", {})], 3)
+    assert (serving.preset, serving.rounds) == ([("sharegpt", {}), HOST_COST], 3)
     assert (serving.server_flags, serving.side_by_side) == (["--tp", "2"], False)
     stock, ours, compare = (
         accuracy_cli._parser().parse_args(x[1:]) for x in (stock, ours, compare)
@@ -111,7 +106,14 @@ def test_the_plan_gives_each_command_what_it_takes(plan):
 def test_a_quick_report_starts_its_two_servers_once(plan):
     (words,) = plan("--quick", "--preset", "single")
     serving = serving_cli.parse(words[1:])
-    assert (serving.side_by_side, serving.rounds, serving.preset) == (True, 2, [("single", {})])
+    assert (serving.side_by_side, serving.rounds) == (True, 2)
+    assert serving.preset == [("single", {"prompts": 64})]
+
+
+def test_the_host_cost_alone_keeps_the_presets_device(plan):
+    (words,) = plan("--only", "host-cost", "--preset", "cpu")
+    serving = serving_cli.parse(words[1:])
+    assert (serving.preset, serving.server_flags) == ([HOST_COST], ["--device", "cpu"])
 
 
 def test_a_weightless_model_is_scored_only_on_local_data(plan, capsys):
@@ -124,7 +126,7 @@ def test_a_weightless_model_is_scored_only_on_local_data(plan, capsys):
 def test_the_report_names_this_machine_and_says_when_it_has_no_gpu(tmp_path, monkeypatch, capsys):
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)  # main() would drop it for later tests
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    monkeypatch.setattr(gpu_report, "plan", lambda args, _: [Step(args.preset, ["absent"])])
+    monkeypatch.setattr(gpu_report, "plan", lambda args: [Step(args.preset, ["absent"])])
     assert gpu_report.main(["--model-path", "m", "--output", str(tmp_path)]) == 1
     report = (tmp_path / "report.md").read_text()
     assert "This machine has no GPU. Nothing below is a GPU measurement." in report

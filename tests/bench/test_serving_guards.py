@@ -5,8 +5,9 @@ from types import SimpleNamespace
 
 import pytest
 
+from bench import endpoint
 from bench.errors import BenchError
-from bench.serving import endpoint, generator, guards
+from bench.serving import generator, guards
 from bench.serving.cli import main
 from bench.serving.measure import Died, Loader
 from bench.serving.presets import PRESETS

@@ -88,7 +88,7 @@ def test_each_server_gets_the_same_requests_and_a_form_may_be_ours_alone(running
     rate = {(row.workload, row.server): row.measurement.output_throughput for row in found.rows}
     rows = [line.replace("|", " ").split() for line in capsys.readouterr().out.splitlines()]
     over_peer = rate["crops", "ours"] / rate["crops", "peer"]
-    assert ["crops", "peer", "1", f"{over_peer:.2f}x"] in [row[:4] for row in rows]
+    assert f"crops tokens/s ours / peer {over_peer:.3f}".split() in [row[:6] for row in rows]
     (sampled,) = (row for row in rows if row[:1] == ["crops-sampled"])
     share = rate["crops-sampled", "ours"] / rate["crops", "ours"]
     assert float(sampled[-1]) == pytest.approx(share, abs=0.006)

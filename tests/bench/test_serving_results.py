@@ -41,9 +41,10 @@ def test_a_version_1_file_opens_and_is_plotted(tmp_path, capsys):
     path = Path(shutil.copy(VERSION_1, tmp_path))
     code, out, _ = show(capsys, path)
     assert code == 0
-    row = next(line for line in out.splitlines() if line.startswith("| Output throughput"))
-    cells = [cell.strip() for cell in row.split("|")[2:-1]]
-    assert cells == ["1,108.62", "897.52", "0.810", "5e-12 to 1e+11", "no measurable difference"]
+    rows = [[cell.strip() for cell in line.split("|")[2:-1]] for line in out.splitlines()]
+    assert [row[2] for row in rows if row[:1] in (["stock"], ["ours"])] == ["1,109", "898"]
+    ratio = ["tokens/s", "ours / stock", "0.810", "5e-12 to 1e+11", "no measurable difference"]
+    assert ratio in rows
     assert out.splitlines()[-1].startswith("Worst figure: ")
     assert Image.open(path.with_suffix(".png")).format == "PNG"
     assert path.read_bytes() == VERSION_1.read_bytes()
@@ -114,11 +115,12 @@ def _set(*place, value):
         (_set("rounds", 0, "baseline", "input_tokens", value=10**400), "input_tokens"),
         (_set("rounds", value=[]), "holds no round"),
         (_set("rounds", 1, "seed", value=1), "a round twice"),
-        (_set("rounds", 1, "candidate", value=None), "at rounds.1.candidate"),
-        (_set("rounds", 0, "baseline", "mean_ttft_ms", value=0), "baseline.mean_ttft_ms"),
+        (_set("rounds", 1, "candidate", value=None), "neither a measurement nor a fault"),
+        (_set("rounds", 0, "baseline", "mean_ttft_ms", value=0), "measurement.mean_ttft_ms"),
         (_set("rounds", 0, "baseline", "mean_ttft_ms", value=float("nan")), "mean_ttft_ms"),
         (_set("rounds", 0, "baseline", "mean_ttft_ms", value="1,5"), "mean_ttft_ms"),
-        (_set("setup", "prompts", value=0), "setup.prompts"),
+        (_set("setup", "prompts", value=0), "0.prompts"),
+        (_set("setup", "preset", value="huge"), "huge"),
     ],
 )
 def test_a_damaged_file_names_its_fault(tmp_path, capsys, damage, cause):
@@ -178,7 +180,7 @@ def test_side_by_side_a_fault_costs_only_its_own_rows(tmp_path, capsys):
     rounds.run(found, 2, path, tuned_is_dead)
     code, out, _ = show(capsys, path)
     assert code == 2
-    assert (out.count("FAILED: tuned: it did not start"), out.count("40.00 (0.40x*)")) == (1, 2)
+    assert (out.count("FAILED: tuned: it did not start"), out.count("| 0.400 to 0.400")) == (1, 2)
     again = rounds.remaining(results_file.resume(path, found.setup), 2)
     assert [(workload.name, server.name) for _, workload, server in again] == [
         ("chat", "tuned")

@@ -69,35 +69,27 @@ def test_pairing_finds_a_small_change_under_a_large_drift(factors, verdicts):
 
 
 @pytest.mark.parametrize(
-    ("control", "count", "factors", "code", "verdict", "worst"),
+    ("control", "count", "factors", "code", "worst", "verdict"),
     [
-        (False, 4, [1.1, 1, 0.9], 0, "Output throughput is better; Mean time", "Mean TTFT, 1.000"),
-        (False, 4, [1.1, 1, 1.2], 1, "reply is worse.", "Mean time to the end of the reply, 1.200"),
-        (True, 4, [1, 1.001, 1], 0, "Stock again against stock: no measurable", "Mean TTFT"),
-        (True, 4, [1.1, 1.001, 1], 1, "Output throughput is better.", "Mean TTFT"),
-        (False, 1, [2, 0.9, 0.5], 1, "no verdict", "Mean TTFT, 0.909"),
+        (False, 4, [1.1, 1, 0.9], 0, "mean TTFT, ours / stock, 1.000", "no measurable difference"),
+        (False, 4, [1.1, 1, 1.2], 1, "mean end, ours / stock, 1.200", "worse"),
+        (True, 4, [1, 1.001, 1], 0, "mean TTFT, stock again / stock", "no measurable difference"),
+        (True, 4, [1.1, 1.001, 1], 1, "mean TTFT", "no measurable difference"),
+        (False, 1, [2, 0.9, 0.5], 1, "mean TTFT, ours / stock, 0.909", "needs 2 rounds"),
     ],
 )
-def test_check(tmp_path, capsys, control, count, factors, code, verdict, worst):
+def test_check(tmp_path, capsys, control, count, factors, code, worst, verdict):
     found = results_of(rounds_of(STOCK, STOCK * JITTER * factors)[:count], control)
     results_file.write(tmp_path / "r.json", found)
     exit_code, out, _ = show(capsys, tmp_path / "r.json", "--check")
     assert exit_code == code
-    assert verdict in out.splitlines()[-2]
-    assert out.splitlines()[-1].startswith(f"Worst figure: {worst}")
+    assert out.splitlines()[-1].startswith(f"Worst figure: cpu, {worst}")
+    assert out.endswith(f"{verdict}\n")
 
 
 def test_identical_rounds_are_no_difference():
-    found = results_of(rounds_of(STOCK, STOCK))
-    text = table.render(found)
-    assert "Ours against stock: no measurable difference." in text
-    assert "Too noisy" not in text
-
-
-def test_no_difference_in_wild_rounds_comes_with_a_warning():
-    found = results_of(rounds_of(STOCK, STOCK * JITTER ** [30, 1, 1]))
-    text = table.render(found)
-    assert "Too noisy to rule out a change of 10% in: Output throughput. " in text
+    estimates = stats.estimate(rounds_of(STOCK, STOCK))
+    assert [each.verdict for each in estimates] == ["no measurable difference"] * 3
 
 
 def test_the_plot_shows_every_round_and_interval():
@@ -120,4 +112,4 @@ def test_check_judges_every_workload_and_not_the_median_gap():
     found.setup.workloads.append(found.setup.workloads[0].but(name="other"))
     found.rows += [row.model_copy(update={"workload": "other"}) for row in slower.rows]
     assert not stats.no_loss(found)
-    assert table.render(found).endswith("Mean TTFT of ours on other, 1.100 x stock (worse)")
+    assert "Worst figure: other, mean TTFT, ours / stock, 1.100" in table.render(found)

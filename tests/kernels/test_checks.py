@@ -7,7 +7,7 @@ import torch
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from sglang_mm_resident.kernels._checks import require_apart, require_separate_elements
+from sglang_mm_resident.kernels._checks import apart
 
 MEMORY = torch.zeros(2048, dtype=torch.uint8)
 # (dtype, first element, [(size, stride), ...])
@@ -16,6 +16,10 @@ views = st.tuples(
     st.integers(0, 12),
     st.lists(st.tuples(st.integers(0, 4), st.sampled_from([0, 1, 2, 3, 8, 16, 40])), max_size=3),
 )
+
+
+def require_apart(a, b):
+    apart({"a": a, "b": b}, written=["a"])(a, b)
 
 
 def view_and_bytes(dtype, first, axes):
@@ -33,21 +37,21 @@ def view_and_bytes(dtype, first, axes):
 def test_two_views_that_share_a_byte_are_refused(first, second):
     (a, a_bytes), (b, b_bytes) = view_and_bytes(*first), view_and_bytes(*second)
     if set(a_bytes) & set(b_bytes):
-        with pytest.raises(ValueError, match="a overlaps b"):
-            require_apart("a", a, "b", b)
+        with pytest.raises(ValueError, match=r"a overlaps b|elements of a overlap"):
+            require_apart(a, b)
 
 
 @pytest.mark.parametrize("rows", [0, 1, 5])
 @pytest.mark.parametrize("dim", [0, 1])
 def test_the_parts_of_a_split_are_apart(rows, dim):
     for a, b in itertools.permutations(torch.zeros(rows, 7, 2).tensor_split(3, dim), 2):
-        require_apart("a", a, "b", b)
+        require_apart(a, b)
 
 
 @given(views)
 def test_an_output_that_repeats_a_byte_is_refused(view):
     tensor, covered = view_and_bytes(*view)
-    require_separate_elements("out", tensor.clone(memory_format=torch.contiguous_format))
+    apart({"out": tensor.clone(memory_format=torch.contiguous_format)}, ["out"])
     if len(set(covered)) < len(covered):
         with pytest.raises(ValueError, match="the elements of out overlap"):
-            require_separate_elements("out", tensor)
+            apart({"out": tensor}, ["out"])

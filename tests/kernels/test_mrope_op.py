@@ -6,44 +6,43 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from sglang_mm_resident.kernels import _backend, apply_mrope
 from sglang_mm_resident.kernels._launcher import Launch
-from sglang_mm_resident.kernels._mrope.op import Rotation, apply_mrope_twin, checked_call
+from sglang_mm_resident.kernels._mrope.op import apply_mrope_twin, checked_call
 from tests.kernels import aot
-from tests.kernels.mrope_cases import CASES, EPS, kernel_and_twin, make_call, run_and_judge
+from tests.kernels.mrope_cases import CASES, kernel_and_twin, make_call, run_and_judge
 
 CASE = CASES["head-64"]
 FUSED = {"norm": True, "kv_write": True}
 
 BAD_CALLS = [
-    ("q", lambda q: q.unflatten(1, (-1, 64)), r"q must be \(tokens, heads \* head_size\)"),
+    ("q", lambda q: q.unflatten(1, (-1, 64)), r"q must have shape \(tokens, heads \* head_size\)"),
     ("q", lambda q: q[:, :100], "q is 100 wide, not a multiple of head_size 64"),
     ("q", lambda q: q[:, ::2], "each row of q must be contiguous"),
-    ("q", lambda q: q[:1].expand(3, -1), "the rows of q overlap"),
     ("q", torch.Tensor.double, "q must be torch.float16 or .*, not torch.float64"),
     ("k", torch.Tensor.half, "k must be torch.float32, not torch.float16"),
-    ("k", lambda k: k[:2], "k has 2 tokens, but q has 3"),
-    ("k", lambda k: k[:, :0], r"k must be \(tokens"),
+    ("k", lambda k: k[:2], r"k must have shape \(3, .*\), not \(2, "),
+    ("k", lambda k: k[:, :0], "k is 0 wide"),
     ("head_size", lambda _: 0, "head_size must be a positive integer"),
-    ("head_size", lambda _: 32, "cos_sin_cache is 64 wide, more than head_size 32"),
+    ("head_size", lambda _: 32, r"no wider than head_size 32, but it is \(\d+, 64\)"),
     ("positions", torch.Tensor.float, "positions must be torch.int32 or torch.int64"),
-    ("positions", lambda p: p[:2], r"positions must have shape \(3, 3\) or \(3,\), not \(2, 3\)"),
-    ("positions", lambda p: p.to("meta"), "positions is on meta"),
-    ("cos_sin_cache", lambda c: c[:0], "cos_sin_cache must be .* not empty"),
-    ("cos_sin_cache", lambda c: c[:, :63], "even rotary size"),
+    ("positions", lambda p: p[:2], r"positions must have shape \(3, 3\), not \(2, 3\)"),
+    ("positions", lambda p: p.to("meta"), "positions must be on .*, not meta"),
+    ("cos_sin_cache", lambda c: c[:0], "cos_sin_cache must have a row"),
+    ("cos_sin_cache", lambda c: c[:, :63], "twice as wide as sections"),
     ("cos_sin_cache", torch.Tensor.long, "cos_sin_cache must be torch.float16"),
     ("cos_sin_cache", torch.Tensor.t, "each row of cos_sin_cache must be contiguous"),
-    ("sections", lambda _: [16, 24, 24], r"three sizes that sum to 32, .* not \[16, 24, 24\]"),
+    ("sections", lambda _: [16, 24, 24], r"twice as wide as sections \[16, 24, 24\]"),
     ("sections", lambda _: [16, 16], "three sizes"),
     ("sections", lambda _: [-8, 20, 20], "three sizes"),
-    ("layout", lambda _: "qwen", "layout must be None, 'glm' or 'ernie', not 'qwen'"),
+    ("layout", lambda _: "qwen", "layout must be one of None, 'glm', 'ernie', not 'qwen'"),
     ("layout", lambda _: "ernie", "equal height and width sections"),
-    ("k_norm_weight", lambda _: None, "missing: k_norm_weight"),
-    ("q_norm_weight", lambda w: w[:32], r"q_norm_weight must have shape \(64,\)"),
+    ("k_norm_weight", lambda _: None, "k_norm_weight must be a tensor"),
+    ("q_norm_weight", lambda w: w[:32], r"q_norm_weight must have shape \(64\)"),
     ("q_norm_weight", lambda w: w.repeat(2)[::2], "q_norm_weight must be contiguous"),
-    ("slots", lambda _: None, "missing: slots"),
-    ("slots", lambda s: s[:2], r"slots must have shape \(3,\)"),
+    ("slots", lambda _: None, "slots must be a tensor"),
+    ("slots", lambda s: s[:2], r"slots must have shape \(3\)"),
     ("v", torch.Tensor.half, "v must be torch.float32"),
     ("key_buffer", torch.Tensor.half, "key_buffer must be torch.float32"),
-    ("key_buffer", lambda b: b[:, :1], "key_buffer must be .* 128 elements a slot"),
+    ("key_buffer", lambda b: b[:, :1], "key_buffer must have slots of 128 elements"),
     ("key_buffer", lambda b: b.transpose(1, 2), "each row of key_buffer must be contiguous"),
     ("value_buffer", lambda b: b[:4], "the same number of slots"),
     ("q", torch.Tensor.tolist, "q must be a tensor, not list"),
@@ -70,6 +69,7 @@ def test_a_bad_call_names_its_cause_even_after_a_good_one(rotate, name, spoil, m
 @pytest.mark.parametrize(
     ("name", "spoil", "message"),
     [
+        ("q", lambda call: call["q"][:1].expand(3, -1), "the elements of q overlap"),
         ("k", lambda call: call["q"][:, -128:], "q overlaps k"),
         ("v", lambda call: call["k"], "k overlaps v"),
         ("value_buffer", lambda call: call["key_buffer"], "key_buffer overlaps value_buffer"),
@@ -82,19 +82,11 @@ def test_overlap_is_refused_even_after_a_good_call_of_the_same_layout(name, spoi
         apply_mrope(**call | {name: spoil(call)})
 
 
-@pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
-def test_a_bound_rotation_serves_any_tensors(compiled, device):
-    rotation = Rotation(**CASE.options, norm_eps=EPS)
-    if compiled:
-        rotation = torch.compile(rotation, backend="eager", fullgraph=True)
-
-    def rotate(**call):
-        rotation(**{name: x for name, x in call.items() if torch.is_tensor(x)})
-
+def test_layouts_take_turns(device):
     # On a GPU, each repeat of a layout goes straight to the compiled kernel.
     for tokens, fused in [(2, {}), (2, {}), (3, FUSED), (3, FUSED), (2, {})]:
         run_and_judge(
-            rotate, CASE, make_call(CASE, device, torch.bfloat16, tokens=tokens, **fused)[0]
+            apply_mrope, CASE, make_call(CASE, device, torch.bfloat16, tokens=tokens, **fused)[0]
         )
 
 
@@ -126,13 +118,6 @@ def test_the_twin_reads_no_value_on_the_host():
     # A meta tensor has no values, so any sync would raise.
     call = {name: x.to("meta") if torch.is_tensor(x) else x for name, x in call.items()}
     assert apply_mrope_twin(**call) is None
-
-
-def test_the_twin_is_right_across_its_blocks(monkeypatch):
-    monkeypatch.setattr("sglang_mm_resident.kernels._mrope.twin._CPU_BLOCK", 3000)
-    monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
-    call, _ = make_call(CASE, torch.device("cpu"), torch.bfloat16, tokens=8, **FUSED)
-    run_and_judge(apply_mrope_twin, CASE, call)
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.gpu)])

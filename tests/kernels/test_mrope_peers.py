@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from sglang_mm_resident.kernels._mrope.axes import axis_of_each_pair
+from sglang_mm_resident.kernels._mrope.spec import axis_of_each_pair
 from tests.kernels.mrope_cases import CACHE_ROWS, CASES, EPS, kernel_and_twin, make_call
 
 THETA = 100.0  # small, so that even the slowest pair turns enough to show a wrong axis

@@ -52,7 +52,7 @@ def test_raster_order_is_that_of_paddleocr(device, backend):
         (torch.zeros(1, 28, 28, 3), 4, "uint8"),
         (torch.zeros(3, 28, 28, 3, dtype=torch.uint8), 4, "1 or 2"),
         (torch.zeros(1, 28, 30, 3, dtype=torch.uint8), 4, "multiple of 28"),
-        (torch.zeros(1, 28, 28, 3, dtype=torch.uint8), 3, r"out must be \(4, 1176\)"),
+        (torch.zeros(1, 28, 28, 3, dtype=torch.uint8), 3, r"out must have shape \(4, 1176\)"),
         (torch.zeros(1, 3, 28, 28, dtype=torch.uint8).permute(0, 2, 3, 1), 4, "contiguous"),
     ],
 )

@@ -1,4 +1,5 @@
 import itertools
+from unittest import mock
 
 import pytest
 import torch
@@ -6,16 +7,19 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sglang_mm_resident._state.deltas import DeltaPool
-from sglang_mm_resident.kernels import decode_positions
-from sglang_mm_resident.kernels._positions import launch, op, twin
+from sglang_mm_resident.kernels import _positions, decode_positions
+from sglang_mm_resident.kernels._checks import INTEGERS
 from tests.kernels.aot import TARGETS, capture, without_interpreter
 
 DELTAS = [0, -2, -240, 7, 0, 2**33]
 ONES = torch.ones(3, 2, dtype=torch.int64)
-DTYPES = list(itertools.product(op.INDEX_DTYPES, repeat=2))
-BACKENDS = {"triton": launch, "torch": twin}
-both = pytest.mark.parametrize("backend", BACKENDS)
+DTYPES = list(itertools.product(INTEGERS, repeat=2))
+both = pytest.mark.parametrize("backend", ["triton", "torch"])
 rows = st.lists(st.tuples(st.integers(0, 5), st.integers(0, 300)), min_size=1, max_size=9)
+
+
+def served_by(backend):
+    return mock.patch.object(_positions, "uses_triton", lambda _: backend == "triton")
 
 
 def on(device, values, dtype=torch.int64):
@@ -27,16 +31,16 @@ def on(device, values, dtype=torch.int64):
 @pytest.mark.parametrize("size", [0, 1, 513, 1024])
 def test_decode(device, backend, size, length_type, slot_type):
     lengths, slots = [300 + 3 * i for i in range(size)], [i % 6 for i in range(size)]
-    got = BACKENDS[backend].decode(
-        on(device, lengths, length_type), on(device, slots, slot_type), on(device, DELTAS)
-    )
+    given = on(device, lengths, length_type), on(device, slots, slot_type), on(device, DELTAS)
+    with served_by(backend):
+        got = decode_positions(*given)
     assert got.tolist() == [[n - 1 + DELTAS[s] for n, s in zip(lengths, slots, strict=True)]] * 3
     assert got.dtype == torch.int64 and got.is_contiguous()
 
 
 @both
 def test_decode_into_a_wider_buffer_from_strided_inputs(device, backend, monkeypatch):
-    monkeypatch.setattr(op, "uses_triton", lambda _: backend == "triton")
+    monkeypatch.setattr(_positions, "uses_triton", lambda _: backend == "triton")
     buffer = torch.full((3, 8), -9, device=device)
     lengths, slots = on(device, [21, 5, 300, 5, 0])[::2], on(device, [1, 3, 2, 3, 0])[::2]
     out = buffer[:, 1:4]
@@ -46,7 +50,7 @@ def test_decode_into_a_wider_buffer_from_strided_inputs(device, backend, monkeyp
 
 def test_kernel_reads_nothing_outside_the_pool(device):
     deltas = on(device, [99, 0, -2, 99])[1:3]
-    got = launch.decode(on(device, [5, 5, 5]), on(device, [-1, 1, 2]), deltas)
+    got = decode_positions(on(device, [5, 5, 5]), on(device, [-1, 1, 2]), deltas)
     assert got[0].tolist() == [4, 2, 4]
 
 
@@ -65,20 +69,27 @@ def test_ragged_and_uniform(device, backend, rows, padding, width):
         ("uniform", [DELTAS[s] for s, _ in rows for _ in range(width)], ()),
     ):
         indices = [7 * i % 1000 for i in range(len(offsets))]
-        got = getattr(BACKENDS[backend], kind)(on(device, indices), slots, deltas, *layout)
+        with served_by(backend):
+            got = getattr(_positions, kind)(on(device, indices), slots, deltas, *layout)
         assert got.tolist() == [[i + d for i, d in zip(indices, offsets, strict=True)]] * 3
 
 
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"seq_lens": torch.ones(2)}, "seq_lens must be 1-D and torch.int64 or torch.int32"),
-        ({"slots": torch.ones(2, 1, dtype=torch.int64)}, r"slots must be 1-D.*\(2, 1\)"),
-        ({"slots": torch.ones(3, dtype=torch.int64)}, "slots has 3 rows but seq_lens has 2"),
-        ({"deltas": torch.ones(4)}, "deltas must be 1-D"),
-        ({"slots": torch.ones(2, dtype=torch.int64, device="meta")}, "slots is on meta"),
-        ({"out": torch.ones(3, 3, dtype=torch.int64)}, r"out must be \(3, 2\)"),
-        ({"out": torch.ones(2, dtype=torch.int64).expand(3, 2)}, "three separate dense rows"),
+        ({"seq_lens": torch.ones(2)}, "seq_lens must be torch.int32 or torch.int64"),
+        (
+            {"slots": torch.ones(2, 1, dtype=torch.int64)},
+            r"slots must have shape \(2\), not \(2, 1\)",
+        ),
+        ({"slots": torch.ones(3, dtype=torch.int64)}, r"slots must have shape \(2\), not \(3\)"),
+        ({"deltas": torch.ones(4)}, "deltas must be torch.int64"),
+        (
+            {"slots": torch.ones(2, dtype=torch.int64, device="meta")},
+            "slots must be on cpu, not meta",
+        ),
+        ({"out": torch.ones(3, 3, dtype=torch.int64)}, r"out must have shape \(3, 2\)"),
+        ({"out": torch.ones(2, dtype=torch.int64).expand(3, 2)}, "the elements of out overlap"),
         ({"slots": [1, 1]}, "slots must be a tensor, not list"),
         ({"out": [[0, 0]] * 3}, "out must be a tensor, not list"),
         ({"out": ONES, "deltas": ONES[2]}, "out overlaps deltas"),
@@ -108,8 +119,8 @@ def _compile_everywhere():
         ints = torch.ones(4 * size + skip, dtype=torch.int64)[skip:]
         slots, deltas = ints[:size], ints[: size + 1]
         decode_positions(slots, slots, deltas)
-        launch.uniform(ints, slots, deltas)
-        launch.ragged(ints, slots, deltas, slots.int(), slots.int())
+        _positions.uniform(ints, slots, deltas)
+        _positions.ragged(ints, slots, deltas, slots.int(), slots.int())
 
     shapes = itertools.product((1, 2, 16, 17, 1024), (0, 1))
     launches = capture(lambda: [serve(*shape) for shape in shapes])
@@ -131,10 +142,10 @@ def test_two_kernels_serve_every_size_and_compile_for_every_target():
 @pytest.mark.gpu
 def test_graph_replay_sees_a_newly_admitted_delta(device):
     pool, lengths, slots = DeltaPool(4, device), on(device, [21]), on(device, [1])
-    pool.decode(lengths, slots)
+    pool.uniform(lengths, slots)
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         captured = decode_positions(lengths, slots, pool.deltas)
     pool.admit(1, -2, "request")
-    pool.decode(lengths, slots)
+    pool.uniform(lengths, slots)
     graph.replay()
     assert captured.flatten().tolist() == [18] * 3

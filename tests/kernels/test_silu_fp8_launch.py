@@ -129,9 +129,9 @@ def test_a_wrong_guess_at_the_rows_changes_no_value(device):
 
 def test_a_tuning_table_sets_the_launch_and_keeps_the_values(monkeypatch, tmp_path, device):
     settings = {"warps": 4, "stages": 1, "most_blocks": 1}
-    path = str(tmp_path / "table.json")
+    path = tmp_path / "table.json"
     _tuning.save(path, "any", {TABLE_NAME: {table_key(1280, 128): settings}})
-    monkeypatch.setenv(_tuning.VARIABLE, path)
+    monkeypatch.setenv(_tuning.VARIABLE, str(path))
     x, counts = f.activations(2, 3, 1280, device), torch.tensor([3, 1], device=device)
     (only,) = aot.capture(lambda: silu_mul_fp8_quant(x, counts))
     assert [only.kwargs[name] for name in ("num_warps", "STAGES", "BLOCKS")] == [4, 1, 1]

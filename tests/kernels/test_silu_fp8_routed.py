@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from bench.kernels.moe_routed import sort_by_expert
+from bench.kernels.moe import sort_by_expert
 from sglang_mm_resident.kernels._silu_fp8 import routed
 from tests.kernels import aot
 from tests.kernels import silu_formula as f
@@ -41,7 +41,7 @@ def compile_for_hopper():
     for rows in (1, 16, 37):
         for routing, live in routings(torch.zeros(rows, dtype=torch.int32), block=rows):
             x = torch.empty(len(live), 1536, dtype=torch.bfloat16)
-            call = (x, routing, *routed.empty_outputs(x, 128), routed.TILE, aot.CHIPS["sm_90"])
+            call = (x, routing, *routed.empty_outputs(x, 128), aot.CHIPS["sm_90"])
             launches += aot.capture(lambda call=call: routed.launch(*call))
     variants = {launch.variant("sm_90"): launch for launch in launches}
     return [launch.compile("sm_90").asm["ptx"] for launch in variants.values()]

@@ -183,7 +183,7 @@ def test_arguments_that_do_not_fit_are_refused_by_name():
     bounds, x = torch.tensor([0, 4], dtype=torch.int32), torch.ones(4, 8)
     for name, call in (
         ("qkv", lambda: vision_rotary(qkv[:, :, :1], cos_sin)),
-        ("cos_sin", lambda: vision_rotary(qkv, cos_sin[:3])),
+        ("qkv", lambda: vision_rotary(qkv, cos_sin[:3])),
         ("cos_sin", lambda: window_attention(qkv, cos_sin.half(), bounds, 64)),
         ("bounds", lambda: window_attention(qkv, cos_sin, bounds.long(), 64)),
         ("longest", lambda: window_attention(qkv, cos_sin, bounds, 256)),

@@ -46,7 +46,7 @@ def test_a_table_sets_its_own_shapes_and_no_others(table, encoding, device):
 @pytest.mark.parametrize("count", mrope_launch.WARP_CHOICES)
 def test_every_setting_is_correct(table, count, device):
     key = "heads=32/8 size=128 rotary=128 neox 16-bit norm kv"
-    _tuning.save(str(table), "any", {"mrope": {key: {"warps": count}}})
+    _tuning.save(table, "any", {"mrope": {key: {"warps": count}}})
     assert warps(fused_call(device)) == count
     run_and_judge(apply_mrope, CASE, fused_call(device))
 

@@ -11,9 +11,9 @@ from pathlib import Path
 import pytest
 
 from bench.harness import checkpoint
-from bench.harness.versions import NEWEST_VERSION, OLDEST_PATH, OLDEST_VERSION
 from tests.server import ffmpeg
 from tests.server.launching import TORCH
+from tests.versions import NEWEST_VERSION, OLDEST_PATH, OLDEST_VERSION
 
 ROOT = Path(__file__).parents[2]
 INSTALLED = {NEWEST_VERSION: Path(sysconfig.get_path("purelib")), OLDEST_VERSION: OLDEST_PATH}
@@ -25,7 +25,7 @@ def test_patches_fix_their_cases(version, tmp_path):
     names, copy = [patch.stem for patch in patches], tmp_path / "python"
     assert len(names) >= 4
     shutil.copytree(INSTALLED[version] / "sglang", copy / "sglang")
-    env = os.environ | TORCH | ffmpeg.library_env(tmp_path)
+    env = os.environ | TORCH | ffmpeg.library_env()
     # The oldest has a dependency of its own beside it.
     env |= {"PYTHONPATH": f"{copy}:{INSTALLED[version]}", "SGLANG_PLATFORM": "mm_resident_cpu"}
     command = [sys.executable, "-m", "tests.patches.cases", checkpoint.build(tmp_path / "model")]

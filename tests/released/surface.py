@@ -13,15 +13,14 @@ from unittest import mock
 
 from sglang_mm_resident import _switches, kernels
 
+# Those that the user docs show. The tools for contributors may change.
 COMMANDS = (
     "accuracy",
     "demo",
     "gpu_report",
     "harness.checkpoint",
-    "host_cost",
     "kernels",
     "serving",
-    "soak",
 )
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from bench.accuracy import results
 from bench.accuracy.cli import main as accuracy
 from bench.serving.cli import main as serving
 from sglang_mm_resident import _switches, kernels
@@ -17,7 +18,7 @@ HERE = Path(__file__).parent
 RELEASED = json.loads((HERE / "0.2.0.json").read_text())
 
 
-@pytest.mark.parametrize("command", RELEASED["flags"])
+@pytest.mark.parametrize("command", surface.COMMANDS)
 def test_flags(command):
     assert set(RELEASED["flags"][command]) - set(surface.flags(command)) == set()
 
@@ -64,6 +65,15 @@ def test_results_files(name, sha256, command, flags, output, tmp_path, capsys):
     )
     assert command([*flags, path]) == (name == "accuracy_results_v2.jsonl")  # it holds an error
     assert output in capsys.readouterr().out
+
+
+def test_a_replay_of_version_3_opens_whole():
+    path = HERE.parent / "bench" / "accuracy_results_v3.jsonl"
+    assert hashlib.sha256(path.read_bytes()).hexdigest().startswith("abd753eccfa6")
+    run = results.read(path)
+    records = [each.model_dump(mode="json", exclude_defaults=True) for each in run.records.values()]
+    assert [run.header.model_dump(), *records] == [*map(json.loads, path.read_text().splitlines())]
+    assert accuracy(["compare", str(path), str(path), "--same"]) == 0
 
 
 def test_tuning_table(tmp_path):

@@ -8,8 +8,8 @@ import pytest
 import torch
 import zmq
 
-from bench.harness.versions import NEWEST_VERSION
 from sglang_mm_resident import _plugin, _switches
+from tests.versions import NEWEST_VERSION
 
 DEVICE_FLAGS = [] if torch.cuda.is_available() else ["--device", "cpu"]
 os.environ[_switches.PLUGIN.variable] = "1"

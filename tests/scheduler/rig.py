@@ -28,7 +28,7 @@ from sglang_mm_resident._srt.compat import IS_1, MultimodalInputs
 from sglang_mm_resident._srt.positions.admission import RequestPool
 from sglang_mm_resident._srt.state import STATE
 from sglang_mm_resident._state.deltas import pool_of
-from sglang_mm_resident.kernels._positions import op
+from sglang_mm_resident.kernels import _positions
 from sglang_mm_resident.kernels._step_attention import op as step_op
 from sglang_mm_resident.kernels._step_attention import step, tiles
 from tests.scheduler import formula
@@ -99,9 +99,9 @@ class Rig:
         if self.ours.pace:
             self.ours.pace.tower_ran = self.ours.pace.hurried = False
         status.counts.clear()
-        with mock.patch("sglang_mm_resident._state.deltas.backend_name", return_value=backend):
-            RequestPool(self.table)
-        op.uses_triton = lambda _: backend == "triton"
+        RequestPool(self.table)
+        self.backend = backend
+        _positions.uses_triton = lambda _: backend == "triton"
         interpret(False)
 
     def request(self, *parts, new_tokens=4, tokens=None, sampling=(), **options):
@@ -194,8 +194,6 @@ class Rig:
     def _checked_forward(self, forward_batch, *args, **kwargs):
         ends = forward_batch.seq_lens.tolist()
         widths = forward_batch.extend_seq_lens_cpu or [1] * len(ends)
-        if self.ours.visit.spreads:  # the lengths are already those of its last step
-            ends = list(map(sum, zip(forward_batch.extend_prefix_lens_cpu, widths, strict=True)))
         linear = [i for end, n in zip(ends, widths, strict=True) for i in range(end - n, end)]
         assert forward_batch.positions.tolist() == linear  # attention and the KV cache use these
         # A row that idles through the end of a run writes to nobody's slot.

@@ -76,7 +76,9 @@ def test_graph_buffers_hold_no_stale_position(rig):
     replayed = static["mrope_positions"]
     assert torch.equal(replayed[:, :5], forward.mrope_positions)
     assert not replayed[:, 5:].any()
-    assert torch.equal(rig.pool.decode(static["seq_lens"], static["req_pool_indices"]), replayed)
+    assert torch.equal(
+        rig.pool.uniform(static["seq_lens"], static["req_pool_indices"], 1), replayed
+    )
 
 
 def test_two_batch_overlap_splits_our_batch(rig):

@@ -25,7 +25,7 @@ def speculate(rig, batch, draw):
 
 
 def test_random_schedules_follow_the_formula(rig):
-    draw = random.Random(rig.pool.backend)
+    draw = random.Random(rig.backend)
     address = rig.pool.deltas.data_ptr()
     seen, requests, history = Counter(), [], []
     for _ in range(500):

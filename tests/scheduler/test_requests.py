@@ -82,7 +82,7 @@ def test_decode_node_learns_the_delta_without_a_prefill(rig):
     batch.device = template.device
     try:
         batch.prepare_for_prebuilt()
-        first = rig.pool.decode(batch.seq_lens + 1, batch.req_pool_indices)
+        first = rig.pool.uniform(batch.seq_lens, batch.req_pool_indices)
     finally:
         rig.table.free(req)
     assert first.flatten().tolist() == [261 - 240] * 3

@@ -8,7 +8,7 @@ from sglang.srt.plugins.hook_registry import HookRegistry
 from sglang_mm_resident._errors import LaunchError
 from sglang_mm_resident._srt import flags, positions, seams, worker
 from sglang_mm_resident._srt.front import launch
-from sglang_mm_resident.kernels._positions import launch as kernels
+from sglang_mm_resident.kernels import _positions as kernels
 
 RETRACTION = "extend_mrope_positions_for_retracted_request"
 
@@ -58,12 +58,14 @@ def test_lost_seam_is_named_with_the_supported_versions(started, monkeypatch, da
         launch.require_worker_seams()
 
 
-@pytest.mark.parametrize("kernel", ["decode", "uniform", "ragged"])
+@pytest.mark.parametrize("kernel", ["uniform", "ragged"])
 def test_wrong_position_kernel_stops_the_launch(started, monkeypatch, kernel):
     right = getattr(kernels, kernel)
     monkeypatch.setattr(kernels, kernel, lambda *args: right(*args).roll(1, 1))
+    monkeypatch.setattr(positions, "pool_of", lambda _: None)
+    monkeypatch.setattr(positions.admission, "POOLS", {})
     with pytest.raises(LaunchError, match="SGLANG_MM_RESIDENT=0"):
-        positions.check.check(9, started.device)
+        positions.prepare(started.runner)
 
 
 @pytest.mark.parametrize(

@@ -2,15 +2,14 @@
 
 import sys
 from collections import Counter
-from unittest import mock
 
 import pytest
 import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from bench.host_cost.steps import steps
 from tests.kernels.aot import capture
+from tests.scheduler.bare_steps import steps
 
 SIZES = (1, 1024)
 READS = {"item", "tolist", "numpy", "cpu", "__bool__", "__int__", "__index__", "nonzero"}
@@ -48,8 +47,7 @@ class Calls(TorchFunctionMode):
 
 
 def prepared(rig, kind, size):
-    with mock.patch("sglang_mm_resident._state.deltas.backend_name", return_value=rig.pool.backend):
-        return steps(kind, size, str(rig.device))[0]
+    return steps(kind, size, str(rig.device))[0]
 
 
 def lines_run(call):
@@ -81,7 +79,7 @@ def test_steady_step_is_the_same_few_ops_at_any_batch_size(rig, kind):
         with Calls() as calls, Ops() as ops:
             launches = capture(ours)
         assert not calls.copies and not calls.names.keys() & {*READS, "tensor"}
-        if rig.pool.backend == "triton":
+        if rig.backend == "triton":
             assert (len(launches), ops.names) == (1, ["new_empty"])
         work.append((ops.names, lines_run(lambda call=ours: capture(call))))
     assert work[0] == work[1]

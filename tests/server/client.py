@@ -62,11 +62,12 @@ def judge_together(server, judge, prompts, new_tokens, **body):
 
 
 @contextlib.contextmanager
-def another_stream(server):
+def another_stream(server, **sampling):
     """A request that is decoding for as long as the block runs."""
-    body = TEXT.generate_body(6000) | {"return_logprob": False, "stream": True, "rid": uuid4().hex}
+    body = TEXT.generate_body(6000, **sampling)
+    body |= {"return_logprob": False, "stream": True, "rid": uuid4().hex}
     with server.post("/generate", body, stream=True) as response, ThreadPoolExecutor(1) as reader:
-        lines = response.iter_lines()
+        lines = response.iter_lines(chunk_size=None)
         next(lines)
         reader.submit(collections.deque, lines, 0)
         try:

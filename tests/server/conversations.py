@@ -1,10 +1,7 @@
 """Judged traffic for any family: crowds beside a running stream, and second turns."""
 
-import collections
-import contextlib
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from uuid import uuid4
 
 from bench.harness.judge import Judge, generated
 from bench.harness.prompts import Image, Prompt
@@ -34,23 +31,6 @@ class Conversations:
             Prompt(*(self.image(*size, seed) for size in ((5, 5), (4, 6), (2, 2))), "Three"),
         ]
 
-    @contextlib.contextmanager
-    def _another_stream(self):
-        """It decodes for as long as the block runs, and seldom takes this process's time."""
-        body = client.TEXT.generate_body(6000, stream_interval=50)
-        body |= {"return_logprob": False, "stream": True, "rid": uuid4().hex}
-        with (
-            self.server.post("/generate", body, stream=True) as reply,
-            ThreadPoolExecutor() as pool,
-        ):
-            lines = reply.iter_lines(chunk_size=None)
-            next(lines)
-            pool.submit(collections.deque, lines, 0)
-            try:
-                yield
-            finally:
-                self.server.post("/abort_request", {"rid": body["rid"]})
-
     def _send(self, prompt, new_tokens, body):
         text = self.judge.text(prompt)
         return client.generate(self.server, prompt, new_tokens, text=text, **body)
@@ -65,7 +45,9 @@ class Conversations:
 
     def together(self, prompts, new_tokens=24, **body):
         """Lengths differ, so requests finish apart and the waiting ones take over their slots."""
-        with self._another_stream(), ThreadPoolExecutor(len(prompts)) as threads:
+        # With few chunks, it seldom takes this process's time.
+        stream = client.another_stream(self.server, stream_interval=50)
+        with stream, ThreadPoolExecutor(len(prompts)) as threads:
             sent = [
                 threads.submit(self._send, prompt, new_tokens + 2 * (i % 4), body)
                 for i, prompt in enumerate(prompts)

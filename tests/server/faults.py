@@ -7,7 +7,7 @@ from unittest import mock
 
 import torch
 
-from tests.server import quick_bf16
+from tests.server import quick_cpu
 from tests.server.saboteur import in_worker
 
 FILE = "TEST_FAULT_FILE"
@@ -71,7 +71,7 @@ def register():
         return
     from sglang.srt.managers.scheduler import Scheduler
 
-    quick_bf16.install()
+    quick_cpu.install()
     flush, planted = Scheduler.flush_cache, contextlib.ExitStack()
 
     @torch.no_grad()

@@ -1,17 +1,25 @@
 """Clips for stock SGLang and for us."""
 
+import atexit
 import base64
-import io
+import functools
 import os
 import re
+import shutil
+import tempfile
 from importlib.metadata import files
 from pathlib import Path
+
+import numpy as np
 
 from bench.harness.prompts import Image, Video
 
 
-def library_env(directory):
+@functools.cache
+def library_env():
     """Links PyAV's FFmpeg under the names that torchcodec seeks, so no system package is needed."""
+    directory = Path(tempfile.mkdtemp())  # One for all tests, so that they share a warm start.
+    atexit.register(shutil.rmtree, directory)
     for path in files("av") or ():
         if found := re.fullmatch(r"(lib(?:av|sw)\w+)-\w+(\.so\.\d+)[.\d]*", path.name):
             (directory / "".join(found.groups())).symlink_to(libraries := Path(path.locate()))
@@ -26,11 +34,8 @@ class Clip(Video):
         return [Image(self.width, self.height, seed).pixels() for seed in range(self.frames)]
 
     def url(self):
-        import av  # only here, so that a machine without it can still use the frames
+        # Only here, so that a machine without PyAV can still use the frames.
+        from tests.vision.recording import record
 
-        with av.open(file := io.BytesIO(), "w", format="mov") as container:
-            stream = container.add_stream("png", self.fps)
-            stream.width, stream.height, stream.pix_fmt = self.width, self.height, "rgb24"
-            for frame in (*map(av.VideoFrame.from_image, self.pixels()), None):
-                container.mux(stream.encode(frame))
-        return "data:video/quicktime;base64," + base64.b64encode(file.getvalue()).decode()
+        movie = record(np.stack(self.pixels()), "mov", "png", "rgb24", rate=self.fps)
+        return "data:video/quicktime;base64," + base64.b64encode(movie).decode()

@@ -18,6 +18,6 @@ def test_two_ranks_serve_every_kind_of_step(servers, judges, tmp_path):
     counters = server.counters()
     assert counters["attention"]["enabled"] and counters["attention"]["long_steps"] == 1
     assert counters["shared"]["mixed"]["steps"] > 0 and counters["shared"]["decode"]["steps"] > 0
-    assert counters["mixed"]["spread_steps"] > 0 and counters["tower"]["graph_replays"] > 0
+    assert counters["mixed"]["eager_steps"] > 0 and counters["tower"]["graph_replays"] > 0
     reply = server.post("/generate", Prompt("Both ways").generate_body(1) | {"bidir_prefix_len": 2})
     assert reply.status_code == 400 and "bidir_prefix_len requires" in reply.text

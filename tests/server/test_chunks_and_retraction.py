@@ -4,10 +4,10 @@ import pytest
 
 from bench.harness.judge import generated
 from bench.harness.prompts import Image, Prompt
-from bench.harness.versions import NEWEST_VERSION, OLDEST_VERSION
 from sglang_mm_resident._switches import RUN_STEPS
 from tests.server import client, metrics
 from tests.server.launching import AS_ON_A_GPU, OLDEST, TWO_RANKS
+from tests.versions import NEWEST_VERSION, OLDEST_VERSION
 from tests.warm_start import COLD
 
 CHUNKS = ("--chunked-prefill-size", "32", "--enable-metrics")

@@ -4,8 +4,8 @@ import os
 import subprocess
 import sys
 
-from bench.soak import BAD_INPUT
 from tests.server.launching import TORCH
+from tests.soak import BAD_INPUT
 
 
 def run(servers, *command):
@@ -19,7 +19,7 @@ def run(servers, *command):
 
 def test_short_soak(servers):
     output = run(
-        servers, "bench.soak", *("--requests", "200", "--family", "qwen3.5", "--pairs", "0")
+        servers, "tests.soak", *("--requests", "200", "--family", "qwen3.5", "--pairs", "0")
     )
     assert all(kind in output for kind in ("aborted", *BAD_INPUT, "weight updates: 4"))
     assert output.endswith("faults: 0\n")

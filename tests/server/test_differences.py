@@ -4,16 +4,15 @@ import json
 
 import pytest
 
-from bench import differences
 from bench.harness import language
-from tests.server import adapter
+from tests.server import adapter, differences, plugins, quick_cpu
 
 pytestmark = pytest.mark.xdist_group("comparisons")
 
 
-def compared(model, flags, bodies, *, stock=False, runs=True):
+def compared(model, flags, bodies, *, stock=False, runs=True, env=None):
     """Our replies, once they equal the other server's, and our counters."""
-    faults, ours, counters = differences.compare(model, flags, bodies, stock)
+    faults, ours, counters = differences.compare(model, flags, bodies, stock, env or {})
     assert not faults, "\n".join(faults)
     assert (counters["runs"]["steps"] > 2 * counters["runs"]["visits"]) == runs
     return ours, counters
@@ -36,7 +35,8 @@ def test_real_language_against_stock(tmp_path):
     """Real words make stops that span tokens, and a schema that has to steer."""
     fields = only("stop", "kept stop", "stop_regex", "schema", "stream", "top")
     bodies = differences.draw(len(fields), seed=2, fields=fields, scale=2)
-    ours, _ = compared(language.build(tmp_path), (), bodies, stock=True)
+    env = plugins.installed(quick_cpu.install, tmp_path, {})
+    ours, _ = compared(language.build(tmp_path / "model"), (), bodies, stock=True, env=env)
     reasons = {json.dumps(first["meta_info"]["finish_reason"].get("matched")) for first, *_ in ours}
     assert len(reasons) > 3
 

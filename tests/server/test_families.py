@@ -44,7 +44,7 @@ def test_a_chat_with_each_kind_of_media(server, judge, family):
     prompt = Prompt(Image(56, 140, 1), "or", clip, Image(100, 61, 2), "?")
     with client.another_stream(server):
         check(server, judge, prompt)
-    assert server.counters()["mixed"]["spread_steps"] > 0
+    assert server.counters()["mixed"]["eager_steps"] > 0
     text = judge.processor.apply_chat_template(
         prompt.messages(), tokenize=False, add_generation_prompt=True
     )

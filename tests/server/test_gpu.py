@@ -25,9 +25,9 @@ from bench.harness.server import launch, stop, wait_until_ready
 from tests.server import adapter, client
 from tests.server.conversations import Conversations
 from tests.server.fp8_judge import Fp8Judge
-from tests.server.gpu_modes import COMMON_ENV, FP8_KV, LORA, MIXING, MODES, SLOTS, SMALL_STEPS, Mode
+from tests.server.gpu_modes import COMMON_ENV, FP8_KV, LORA, MIXING, MODES, SLOTS, Mode
 
-pytestmark = [pytest.mark.gpu, pytest.mark.xdist_group("servers")]
+pytestmark = [pytest.mark.gpu, pytest.mark.xdist_group("modes")]
 OURS = [name for name, mode in MODES.items() if not mode.stock]
 MIXED = [name for name, mode in MODES.items() if mode.env.items() >= MIXING.items()]
 CASES = []
@@ -116,9 +116,6 @@ def mixed_steps_replay_and_agree_with_transformers(run):
         replies = run.together(run.prompts(seed=3), 64)
     retracts = "SGLANG_TEST_RETRACT" in run.mode.env
     assert mixed["replayed_steps"] >= (len(replies) if retracts else 1), mixed
-    counters = run.server.counters()
-    spreads = all(counters[name]["enabled"] for name in ("attention", "runs"))
-    assert (mixed["spread_steps"] > 0) == (spreads and SMALL_STEPS[1] in run.mode.flags), mixed
     assert any(reply["meta_info"]["num_retractions"] for reply in replies) == retracts
 
 

@@ -14,7 +14,7 @@ from sglang_mm_resident._switches import RUN_STEPS
 from tests.server.client import check
 from tests.server.sharing import about_a_page, ask_together, questions
 
-pytestmark = [pytest.mark.gpu, pytest.mark.xdist_group("servers")]
+pytestmark = [pytest.mark.gpu, pytest.mark.xdist_group("shared")]
 FLAGS = (
     *("--dtype", "bfloat16", "--mem-fraction-static", "0.97"),
     *("--max-running-requests", "40", "--cuda-graph-bs-decode", "4", "32", "36", "40"),

@@ -20,13 +20,13 @@ from transformers.image_utils import load_image
 
 from bench.harness.judge import generated
 from bench.harness.prompts import Image, Prompt, Video
-from bench.harness.versions import OLDEST_ENV
-from bench.soak import with_another_tower
 from tests.media.origin import origin, until
 from tests.server import client, ffmpeg
 from tests.server.client import check, generate
 from tests.server.ffmpeg import Clip
 from tests.server.launching import TORCH
+from tests.soak import with_another_tower
+from tests.versions import OLDEST_ENV
 
 STORE = 1 << 20
 ROOMY = {"size": {"shortest_edge": 1, "longest_edge": 10**7}}
@@ -53,8 +53,8 @@ class File(Image):
 
 
 @pytest.fixture(scope="module")
-def libraries(tmp_path_factory):
-    return ffmpeg.library_env(tmp_path_factory.mktemp("ffmpeg"))
+def libraries():
+    return ffmpeg.library_env()
 
 
 @pytest.fixture(

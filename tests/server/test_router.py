@@ -14,9 +14,9 @@ import requests
 from bench.harness import ports
 from bench.harness import server as harness
 from bench.harness.prompts import Image, Prompt
-from bench.harness.versions import OLDEST_ENV
 from tests.check import command
 from tests.server.launching import CPU, TORCH, TWO_RANKS
+from tests.versions import OLDEST_ENV
 
 MANUAL = (Path(__file__).parents[2] / "docs/scaling.md").read_text()
 RECIPE = re.search(r"^smg launch (.+) --worker-urls", MANUAL, re.MULTILINE)[1].split()

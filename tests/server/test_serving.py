@@ -12,7 +12,6 @@ import pytest
 
 from bench.errors import BenchError
 from bench.harness.prompts import Image, Prompt
-from bench.harness.versions import NEWEST_VERSION, OLDEST_ENV
 from bench.replay import Entry
 from bench.serving import results_file, sharegpt
 from bench.serving.cli import main
@@ -24,6 +23,7 @@ from tests.bench.accuracy_stubs import accuracy
 from tests.bench.test_serving_inputs import conversations
 from tests.server import ffmpeg, plugins, saboteur
 from tests.server.launching import TORCH
+from tests.versions import NEWEST_VERSION, OLDEST_ENV
 
 COMMAND = [sys.executable, "-m", "bench.serving"]
 ROLLED_BACK = TORCH | OLDEST_ENV | {"SGLANG_MM_RESIDENT": "0"}
@@ -113,14 +113,13 @@ def test_a_run_that_restarts_its_servers_stops_cleanly(servers, checkpoints, tmp
 
 def test_side_by_side_on_the_newest_sglang(servers, checkpoints, tmp_path, capsys):
     servers.stop()
-    path, libraries = tmp_path / "r.json", tmp_path / "ffmpeg"
-    libraries.mkdir()
+    path = tmp_path / "r.json"
     Image(300, 200).pixels().save(tmp_path / "photograph.png")
     command = [*COMMAND, "--model-path", checkpoints(), "--side-by-side", "--output", path]
     command += ["--preset", "cpu", "cpu:request-rate=80%", f"chat:image-dir={tmp_path}", "video"]
     command += ["--rounds=1", "--num-prompts=2", "--output-len=24", "--video-frames=4"]
     command += ["--image-resolution=336x336", "--stock", "broken:cpu --no-such-flag"]
-    env = os.environ | TORCH | ffmpeg.library_env(libraries)
+    env = os.environ | TORCH | ffmpeg.library_env()
     run = subprocess.run(
         [*command, "--profile-server=ours"], env=env, capture_output=True, text=True
     )

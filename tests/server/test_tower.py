@@ -21,7 +21,7 @@ def test_images_go_through_our_tower(default_server, judge):
 
 
 @pytest.mark.gpu
-@pytest.mark.xdist_group("servers")
+@pytest.mark.xdist_group("tower")
 @pytest.mark.parametrize(("family", "side"), [("qwen2.5-vl", 28), ("qwen3-vl", 32)])
 def test_replayed_graphs_follow_a_weight_update(family, side, tmp_path):
     old, new = (checkpoint.build(tmp_path / name, family, head_size=128) for name in ("old", "new"))

@@ -15,7 +15,7 @@ SLOTS = 6
 
 @pytest.fixture(scope="module")
 def env(tmp_path_factory):
-    env = TRITON | ffmpeg.library_env(tmp_path_factory.mktemp("ffmpeg"))
+    env = TRITON | ffmpeg.library_env()
     return plugins.installed(saboteur.shift_one_delta, tmp_path_factory.mktemp("plugin"), env)
 
 

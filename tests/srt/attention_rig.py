@@ -124,7 +124,7 @@ class Rig:
     def prepared(self, check=False):
         with pytest.MonkeyPatch.context() as patch:
             if not check:  # it takes seconds in the interpreter, and has tests of its own
-                patch.setattr(rotary_check, "_INDEX_DTYPES", ())
+                patch.setattr(rotary_check, "INTEGERS", ())
             rotary.prepare(self)
         return self
 

@@ -12,7 +12,7 @@ from sglang.srt.layers.quantization.fp8 import Fp8Config
 from sglang.srt.plugins.hook_registry import HookRegistry
 from sglang.srt.runtime_context import get_context, get_parallel
 
-from bench.kernels.moe_routed import sort_by_expert
+from bench.kernels.moe import sort_by_expert
 from sglang_mm_resident import _switches
 from sglang_mm_resident._srt import moe, seams, status
 from sglang_mm_resident._srt.moe.calls import Checked

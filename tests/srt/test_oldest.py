@@ -5,7 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from bench.harness.versions import OLDEST_ENV, OLDEST_PATH
+from tests.versions import OLDEST_ENV, OLDEST_PATH
 
 
 def test_on_the_oldest_sglang():

@@ -47,6 +47,20 @@ WHY_NO_GRAPHS = rules.why_no_graphs
 families = pytest.mark.parametrize(
     "family", [name for name in tower_models.FAMILIES if compat.IS_1 or "qwen" in name]
 )
+# Two heads, of the real size.
+NARROW = dict(depth=3, num_heads=2, intermediate_size=64, out_hidden_size=48)
+SMALL = {
+    "qwen2-vl": dict(depth=2, num_heads=2, embed_dim=160, hidden_size=48),
+    "qwen2.5-vl": dict(NARROW, hidden_size=160, fullatt_block_indexes=[1]),
+    "qwen3-vl": dict(
+        NARROW, hidden_size=144, deepstack_visual_indexes=[0, 2], num_position_embeddings=64
+    ),
+    "glm4v": dict(NARROW, hidden_size=256, image_size=112),
+    "glm-ocr": dict(NARROW, hidden_size=128, projection_intermediate_size=144),
+    "paddleocr-vl": dict(
+        NARROW, num_hidden_layers=3, num_attention_heads=2, hidden_size=144, image_size=112
+    ),
+}
 
 
 @pytest.fixture(autouse=True)
@@ -81,7 +95,7 @@ class Doubling(torch.nn.Module):
 
 
 def build(family, dtype=DTYPE):
-    source = tower_models.reference(family, DEVICE, small=True)
+    source = tower_models.reference(family, DEVICE, **SMALL[family])
     return source, tower_models.stock(family, source, dtype)
 
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ... import lines
+from ... import inputs
 from ...errors import BenchError
 
 Row = dict[str, Any]
@@ -37,9 +37,9 @@ def _rows(path: Path) -> list[tuple[str, Row]]:
     """Text is not left to `datasets`, which reads 007 as 7, NA as nothing, and dates as times."""
     suffix = ".arrow" if path.is_dir() else path.suffix.lower()
     if suffix in SPREADSHEETS:
-        return list(_spreadsheet(lines.text(path, path.read_bytes())))
+        return list(_spreadsheet(inputs.text(path, path.read_bytes())))
     if suffix in (".json", ".jsonl", ".ndjson"):
-        return lines.entries(path)
+        return inputs.entries(path)
     if suffix == ".parquet":
         from pyarrow import parquet  # Scoring and comparing should not pay for it.
 

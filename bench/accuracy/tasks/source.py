@@ -7,6 +7,7 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
+from ... import inputs
 from ...errors import BenchError, note
 from . import files
 
@@ -38,7 +39,8 @@ class Source:
 
     def rows(self, root: Path | None) -> Iterator[tuple[str, dict[str, Any]]]:
         """Yields each row, after a description of its place for error messages."""
-        for path in self._find(root.expanduser() if root else self._download()):
+        root = root or inputs.download(self.repo, [*map(self._pattern, self.folders)])
+        for path in self._find(root.expanduser()):
             rows = [(where, self._renamed(row)) for where, row in files.read(path)]
             present = dict.fromkeys(column for _, row in rows for column in row)
             if missing := [column for column in self.columns if column not in present]:
@@ -107,19 +109,6 @@ class Source:
 
     def _pattern(self, folder: str) -> str:
         return f"{folder}/{self.split}-*.parquet"
-
-    def _download(self) -> Path:
-        # datasets.load_dataset would also fetch the splits that we never read, gigabytes of them.
-        from huggingface_hub import snapshot_download
-
-        patterns = [self._pattern(folder) for folder in self.folders]
-        try:
-            return Path(snapshot_download(self.repo, repo_type="dataset", allow_patterns=patterns))
-        except Exception as error:  # Its HTTP library's errors share no base with its own.
-            raise BenchError(
-                f"cannot download {self.repo} from the Hugging Face hub: {error}\n"
-                "Give a local copy with --dataset-path."
-            ) from error
 
 
 def _image(cell: object, path: Path, where: str, column: str) -> bytes | None:

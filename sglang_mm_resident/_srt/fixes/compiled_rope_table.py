@@ -11,16 +11,11 @@ from sglang.srt.layers.rotary_embedding.mrope import MRotaryEmbedding
 from sglang.srt.runtime_context import get_exec
 
 from sglang_mm_resident._srt import flags
-from sglang_mm_resident._srt.seams import Seam
 from sglang_mm_resident._srt.state import STATE
 
 
 class _Held(list[torch.Tensor]):
     pass
-
-
-def seams() -> list[Seam]:
-    return []
 
 
 def prepare(runner: Any) -> None:

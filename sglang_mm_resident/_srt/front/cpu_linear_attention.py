@@ -70,10 +70,10 @@ def _extend(
         state = states[slot].to(torch.float32, copy=True)
         for token in range(start, end):
             if (token - start) % CHUNK_SIZE == 0:
-                snapshots.append(state)
-            state = state * g[0, token].exp()[:, None, None]
+                snapshots.append(state.clone())
+            state *= g[0, token].exp()[:, None, None]
             surprise = v[0, token, :, :, None] - state @ keys[token, :, :, None]
-            state = state + beta[0, token, :, None, None] * surprise * keys[token, :, None]
+            state.addcmul_(beta[0, token, :, None, None] * surprise, keys[token, :, None])
             out[0, token] = (state @ queries[token, :, :, None])[..., 0]
         states[slot] = state
     return out, None, torch.stack(snapshots)[None]

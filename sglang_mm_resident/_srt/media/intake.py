@@ -54,8 +54,7 @@ class Intake:
         self._downloads, self._shared = downloads.Downloads(), transport.SharedPixels()
         new_cache = functools.partial(MultimodalPreprocessCache, cache_bytes)
         self.library = Library(new_cache, self._threads, self._shared.keep, _DECODED.add)
-        _DECODED.add(0)
-        _BY_HASH.add(0)
+        status.zero("media")
 
     async def load(
         self,

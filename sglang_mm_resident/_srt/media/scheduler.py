@@ -1,5 +1,6 @@
 """Gives a scheduler its vision runner, and the store its memory."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
@@ -36,7 +37,7 @@ _COUNTERS = RunnerCounters(
 
 
 def seams() -> list[Seam]:
-    return [_RESERVATION, *steps.seams(), *placing.seams()]
+    return [Seam(memory.RESERVATION, _reserve_for_store), *steps.seams(), *placing.seams()]
 
 
 def prepare(runner: Any) -> None:
@@ -46,8 +47,6 @@ def prepare(runner: Any) -> None:
         if (target := STATE.get(VisionRunner)) and runner.spec_algorithm.is_standalone():
             _start(DraftVisionRunner, runner, target.store)
     elif status.decide("media", rules.why_not_model(config), log=config.is_multimodal):
-        for count in _COUNTERS:
-            count(0)
         vision = _start(VisionRunner, runner, EmbeddingStore(_store_bytes()))
         _check_patchify(config.hf_config, vision)
         why_not = why_not_ahead(runner.server_args)
@@ -117,8 +116,6 @@ def _store_bytes() -> int:
     return 1 << (torch.cuda.mem_get_info()[1] // _DEVICE_SHARE).bit_length() - 1
 
 
-def _reserved_gib() -> float:
-    return 0 if rules.why_not_model(process_model_config()) else _store_bytes() / 2**30
-
-
-_RESERVATION = memory.reserving(_reserved_gib)
+def _reserve_for_store(original: Callable[..., float], **options: Any) -> float:
+    ours = not rules.why_not_model(process_model_config())
+    return original(**options) + (_store_bytes() / 2**30 if ours else 0)

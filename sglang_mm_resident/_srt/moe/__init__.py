@@ -17,8 +17,7 @@ def seams() -> list[Seam]:
 
 def prepare(runner: Any) -> None:
     """Checks, and so compiles, every variant of the kernels that the runner's model will call."""
-    for counter in calls.COUNTERS:
-        counter.add(0)
+    status.zero("moe")
     reason = _check(runner)
     status.decide("moe.draft" if runner.is_draft_worker else "moe", reason, log=MOE.asked_for)
 

@@ -16,7 +16,6 @@ Shape = TypeVar("Shape", MaskedShape, RoutedShape)
 _KERNEL_CALLS = status.Counter("moe.kernel_calls", "Calls of our SiLU + FP8 kernel")
 _STOCK_CALLS = status.Counter("moe.stock_calls", "Calls of SGLang's SiLU + FP8 kernel")
 _LATE_CHECKS = status.Counter("moe.late_checks", "Kernel variants checked after start-up")
-COUNTERS = (_KERNEL_CALLS, _STOCK_CALLS, _LATE_CHECKS)
 REASONS = status.Reasons(
     "moe",
     "an MoE activation",

@@ -119,4 +119,5 @@ def _activation(options: dict[str, Any]) -> dict[str, Any] | None:
         return None
     if alpha is not None:
         return {"alpha": alpha, "limit": clamp}
-    return {"limit": clamp, "limit_after_silu": True} if compat.stock_clamps_after_silu() else None
+    # 0.5.23 ignores a gemm1_clamp_limit that comes without gemm1_alpha.
+    return {"limit": clamp, "limit_after_silu": True} if compat.IS_1 else None

@@ -3,13 +3,16 @@
 import logging
 from typing import Any
 
+import torch
 from sglang.srt.runtime_context import get_exec
 
 from sglang_mm_resident._excuses import Excuse
-from sglang_mm_resident._srt import status
-from sglang_mm_resident._srt.positions import admission, check, dspark, forward_batch, table_end
+from sglang_mm_resident._srt import selfcheck, status
+from sglang_mm_resident._srt.positions import admission, dspark, forward_batch, table_end
 from sglang_mm_resident._srt.seams import Seam
 from sglang_mm_resident._state.deltas import pool_of
+from sglang_mm_resident._switches import PLUGIN
+from sglang_mm_resident.kernels import _positions
 from sglang_mm_resident.kernels._backend import backend_name
 
 logger = logging.getLogger(__name__)
@@ -30,11 +33,11 @@ def prepare(runner: Any) -> None:
             status.explain("positions", reason)
     elif pool_of(table) is None:
         pool = admission.RequestPool(table)
-        check.check(len(pool.deltas), pool.deltas.device)
+        selfcheck.check_samples(_positions.samples, PLUGIN, torch.float32, pool.deltas.device)
         status.facts["active"] = True
         logger.info(
             "mm_resident: MRoPE positions come from a pool of %d slots on %s (%s backend)",
-            *(len(pool.deltas), pool.deltas.device, pool.backend),
+            *(len(pool.deltas), pool.deltas.device, status.facts["backend"]),
         )
 
 

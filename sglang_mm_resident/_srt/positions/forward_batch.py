@@ -29,7 +29,7 @@ class ResidentForwardBatch(ForwardBatch):
             super()._compute_mrope_positions_decode(model_runner, batch)
             return
         _SERVED.add(_LABELS[self.forward_mode])
-        self.mrope_positions = pool.decode(self.seq_lens, self.req_pool_indices)
+        self.mrope_positions = pool.uniform(self.seq_lens, self.req_pool_indices, back=1)
 
     def _compute_mrope_positions_extend(self, model_runner: Any, batch: ScheduleBatch) -> None:
         pool = pool_of(batch.req_to_token_pool)
@@ -68,7 +68,8 @@ class ResidentForwardBatch(ForwardBatch):
         _SERVED.add(_LABELS[self.forward_mode])
         if seq_positions is None:
             seq_positions = batch.spec_info.positions
-            if (layout := compat.ragged_verify_layout(self)) is not None:
+            holder = self if compat.IS_1 else self.spec_info
+            if (layout := getattr(holder, "ragged_verify_layout", None)) is not None:
                 size = self.batch_size  # a layout may have rows for graph padding
                 rows = layout.extend_start_loc[:size], layout.verify_lens[:size]
                 indices = seq_positions.reshape(-1)

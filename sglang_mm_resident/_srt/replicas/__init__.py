@@ -15,8 +15,7 @@ _CONFLICTING_FLAGS = ("elastic_ep_backend", "use_ray", "language_only")
 
 
 def seams() -> "list[Seam]":
-    from sglang_mm_resident._srt.replicas.controller import ResidentController
-    from sglang_mm_resident._srt.replicas.load import count_every_step
+    from sglang_mm_resident._srt.replicas.controller import ResidentController, count_every_step
     from sglang_mm_resident._srt.seams import Seam
 
     managers = "sglang.srt.managers"

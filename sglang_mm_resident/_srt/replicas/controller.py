@@ -2,7 +2,9 @@
 whichever tokenizer worker it came from.
 """
 
+import dataclasses
 import time
+from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
@@ -72,10 +74,28 @@ def _parts(req: Any, prefixes: bool) -> list[Part]:
 
 def _start_counting(config: Any) -> None:
     shared_counts.start(shared=True)
-    for counter in _OUTCOMES.values():
-        counter.add(0)
+    status.zero("replicas")
     if config.enable_metrics:
         # SGLang has no collector in this process.
         labels = {"model_name": config.served_model_name, **(config.extra_metric_labels or {})}
         collector = SimpleNamespace(labels=labels, _counter_cls=None, _gauge_cls=None)
         metrics.Exporter(collector, lambda: dict(status.counts)).start()
+
+
+def count_every_step(original: Callable[..., None], scheduler: Any) -> None:
+    """SGLang's load report counts the running batch, which a mixed step empties.
+
+    A rank would look idle just while it is busiest, and draw every new request.
+    """
+    original(scheduler)
+    if not why_not(scheduler.server_args):
+        scheduler.load_inquirer = dataclasses.replace(
+            scheduler.load_inquirer, get_running_batch=lambda: _admitted(scheduler)
+        )
+
+
+def _admitted(scheduler: Any) -> Any:
+    running, step = scheduler.running_batch, scheduler.cur_batch_for_debug
+    if step is None or not step.forward_mode.is_extend():
+        return running
+    return SimpleNamespace(reqs={req for req in (*running.reqs, *step.reqs) if not req.finished()})

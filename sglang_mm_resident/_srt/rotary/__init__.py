@@ -15,8 +15,7 @@ __all__ = ["prepare", "seams"]
 
 def prepare(runner: Any) -> None:
     """Checks, and so compiles, the kernel for every attention layer's shape and fusions."""
-    for counter in (*hooks.COUNTERS, *fusion.COUNTERS):
-        counter.add(0)
+    status.zero("rotary")
     layers = [
         layer
         for layer in runner.model.modules()

@@ -10,9 +10,9 @@ from sglang.srt.layers.rotary_embedding.mrope import Ernie4_5_VLRotaryEmbedding,
 
 from sglang_mm_resident._srt import selfcheck
 from sglang_mm_resident._switches import FUSE_KV, Switch
+from sglang_mm_resident.kernels._checks import INTEGERS
 from sglang_mm_resident.kernels._mrope.op import apply_mrope, apply_mrope_twin
 
-_INDEX_DTYPES = (torch.int64, torch.int32)
 _CACHE_SLOTS = 6
 # The last row, the padding row and an ordinary one.
 _SLOTS = (_CACHE_SLOTS - 1, 0, 2)
@@ -58,11 +58,11 @@ class LayerShape:
 
     def check(self, table: torch.Tensor, switch: Switch) -> None:
         host_table = table.cpu()
-        slot_dtypes = _INDEX_DTYPES if self.writes_kv else (None,)
+        slot_dtypes = INTEGERS if self.writes_kv else (None,)
         # Stock's unfused norm hands over q and k as tensors of their own.
         packings = (True,) if self.norm_dtypes or self.writes_kv else (True, False)
         with selfcheck.checking("MRoPE", switch, self):
-            for case in itertools.product(_INDEX_DTYPES, slot_dtypes, packings):
+            for case in itertools.product(INTEGERS, slot_dtypes, packings):
                 expected = self._inputs(*case)
                 actual = {name: x.to(self.device, copy=True) for name, x in expected.items()}
                 self._run(apply_mrope, actual, table)
@@ -73,7 +73,7 @@ class LayerShape:
     def warm(self, buffers: Named) -> None:
         """Compiles for the real KV buffers: Triton specialises on their alignment and size too."""
         with selfcheck.checking("MRoPE", FUSE_KV, self):
-            for position_dtype, slot_dtype in itertools.product(_INDEX_DTYPES, repeat=2):
+            for position_dtype, slot_dtype in itertools.product(INTEGERS, repeat=2):
                 inputs = self._inputs(position_dtype, slot_dtype, packed=True)
                 inputs["slots"].zero_()  # the padding row, which is never written
                 on_device = {name: x.to(self.device) for name, x in inputs.items()}

@@ -1,6 +1,8 @@
 """Fuses the q/k norm and the KV write into the rotation, in the attention layers that we know."""
 
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,11 +13,10 @@ from sglang_mm_resident._srt import status
 from sglang_mm_resident._srt.rotary import hooks
 from sglang_mm_resident._srt.rotary.check import LayerShape, layout_of
 from sglang_mm_resident._switches import FUSE_KV, FUSE_NORM
-from sglang_mm_resident.kernels._mrope.op import Rotation
+from sglang_mm_resident.kernels._mrope.op import apply_mrope
 
 _NORM_CALLS = status.Counter("rotary.fused_norm_calls", "Eager MRoPE calls with the q/k norm")
 _KV_CALLS = status.Counter("rotary.fused_kv_calls", "Eager MRoPE calls with the KV write")
-COUNTERS = (_NORM_CALLS, _KV_CALLS)
 _WRITING_MODES = (ForwardMode.DECODE, ForwardMode.EXTEND, ForwardMode.MIXED)
 
 
@@ -26,7 +27,9 @@ class FusedLayer:
         """With no `pool`, the attention backend writes k and v."""
         self.layer, self.norm, self.pool = layer, norm, pool
         epsilon = {"norm_eps": layer.q_norm.variance_epsilon} if norm else {}
-        self.rotate = Rotation(**layout_of(layer.rotary_emb), **epsilon)
+        self.rotate: Callable[..., None] = partial(
+            apply_mrope, **layout_of(layer.rotary_emb) | epsilon
+        )
 
     def forward(
         self, positions: torch.Tensor, hidden_states: Any, forward_batch: Any

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,11 +13,10 @@ from sglang_mm_resident._srt.rotary.check import LayerShape, layout_of
 from sglang_mm_resident._srt.seams import Seam
 from sglang_mm_resident._srt.state import STATE
 from sglang_mm_resident._switches import ROTARY
-from sglang_mm_resident.kernels._mrope.op import Rotation
+from sglang_mm_resident.kernels._mrope.op import apply_mrope
 
 KERNEL_CALLS = status.Counter("rotary.kernel_calls", "Eager calls of our MRoPE kernel")
 _STOCK_CALLS = status.Counter("rotary.stock_calls", "Eager MRoPE calls left to stock code")
-COUNTERS = (KERNEL_CALLS, _STOCK_CALLS)
 _REASONS = status.Reasons(
     "rotary",
     "a rotary call",
@@ -30,7 +30,7 @@ Rotated = tuple[torch.Tensor, torch.Tensor]
 
 @dataclass
 class _Adoption:
-    rotate: Rotation
+    rotate: Callable[..., None]
     # Each (q width, k width, dtype) that passed the start-up check.
     checked: set[tuple[Any, ...]] = field(default_factory=set)
     # Set for the one call that finds out whether this device reaches our hook.
@@ -57,7 +57,7 @@ def adopt(runner: Any, layers: list[Any]) -> str | None:
     adopted = STATE.of(_Adopted)
     for shape in dict.fromkeys(LayerShape.of(runner, layer) for layer in layers):
         rotary, table = shape.rotary, shape.rotary.cos_sin_cache
-        adoption = adopted.setdefault(rotary, _Adoption(Rotation(**layout_of(rotary))))
+        adoption = adopted.setdefault(rotary, _Adoption(partial(apply_mrope, **layout_of(rotary))))
         adoption.checked.add((*shape.widths[:2], shape.dtype))
         reached = probe(shape)
         # That call may have cast the table. Undo it: some models read it themselves, in fp32.

@@ -6,7 +6,6 @@ SGLang 1.0.1 has. So that is imported late.
 
 from typing import Any
 
-import torch
 from sglang.srt.arg_groups import overrides
 
 from sglang_mm_resident._srt import status
@@ -61,26 +60,24 @@ def prepare(model_runner: Any) -> None:
     from sglang_mm_resident._engine.clock import Clock
     from sglang_mm_resident._engine.pace import Pace
     from sglang_mm_resident._engine.runner import Runner
-    from sglang_mm_resident._srt.steps import attention, counters, sampling
+    from sglang_mm_resident._engine.sharing import Groups
+    from sglang_mm_resident._srt.steps import sampling
+    from sglang_mm_resident._srt.steps.backend import backend_of
     from sglang_mm_resident._srt.steps.leaders import Leaders
 
-    runner = STATE.put(Runner())
-    counters.start(counters.RUNS)
+    runner, backend = STATE.put(Runner()), backend_of(model_runner)
+    device = model_runner.req_to_token_pool.req_to_token.device
+    status.zero("runs")
     if mixes:
-        runner.pace = Pace(*settings.step_limits(args), mixes=not config.speculative_algorithm)
+        runner.pace = Pace(*settings.step_limits(args))
         # A number would be summed over ranks.
         status.facts["mixed.step_tokens"] = str(runner.pace.step_tokens)
-        counters.start(counters.MIXED)
-    if shares:
-        STATE.put(Leaders(on=True))
-        counters.start(counters.PREFILL_ONCE)
-        if status.decide("shared.decode", rules.why_no_read_once(args), log=False):
-            runner.groups = attention.groups(model_runner)
+    STATE.put(Leaders(on=shares))
+    if shares and status.decide("shared.decode", rules.why_no_read_once(args), log=False):
+        status.zero("shared.mixed")
+        runner.groups = Groups(backend.tiling, model_runner.kv_cache_dtype.itemsize, device)
     if attends:
-        attention.prepare(model_runner, config)
+        backend.prepare(model_runner, config.cuda_graph_config)
     if runs:
-        device = torch.device(model_runner.device)
         runner.clock = Clock(device, RUN_STEPS.value or 1)
         sampling.check_kernels(model_runner.model_config.vocab_size, device)
-        if runner.pace and attends:
-            runner.pace.small_step = settings.small_step(args)

@@ -54,7 +54,7 @@ class StepAdder(PrefillAdder):
         self._pace = STATE[Runner].pace if has_decoders(self.running_batch) else None
         if self._pace:
             streams = self.running_batch.batch_size()
-            tokens = self._pace.choose(streams)
+            tokens = self._pace.choose(streams, mixes=self.scheduler.spec_algorithm.is_none())
             self._step = min(tokens + streams, self._pace.step_tokens)
             self._allow(tokens)
 

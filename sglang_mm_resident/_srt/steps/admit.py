@@ -11,7 +11,7 @@ from sglang_mm_resident._engine.runner import Runner
 from sglang_mm_resident._srt.known import stock_field
 from sglang_mm_resident._srt.seams import Seam
 from sglang_mm_resident._srt.state import STATE
-from sglang_mm_resident._srt.steps import counters, logprobs, spread
+from sglang_mm_resident._srt.steps import counters, logprobs
 from sglang_mm_resident._srt.steps.adder import StepAdder, has_decoders, loads
 from sglang_mm_resident._srt.steps.leaders import Leaders
 from sglang_mm_resident._vision.runner import VisionRunner
@@ -61,7 +61,6 @@ def _take_turns(
         pace.spreading = ahead[0].spread if ahead else None
     if not pace.spreading:
         pace.backlog = _backlog(scheduler, pace.step_tokens * running_batch.batch_size())
-        pace.small_steps = spread.most_steps(running_batch) if pace.backlog else 1
         plan = original(scheduler, running_batch)
     if plan.batch_to_run is None:
         _spread(pace)

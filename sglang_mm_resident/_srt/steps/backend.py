@@ -10,6 +10,10 @@ from sglang.srt.layers.attention.attention_registry import (
 from sglang.srt.layers.attention.base_attn_backend import AttentionBackend
 from sglang.srt.mem_cache.layout.paged_view import paged_kv_view
 from sglang.srt.mem_cache.memory_pool import KVWriteLoc
+from sglang.srt.model_executor.cuda_graph_config import Backend
+from sglang.srt.model_executor.runner.prefill_cuda_graph_runner import (
+    get_prefill_num_tokens_to_capture,
+)
 from sglang.srt.runtime_context import get_exec, get_flags
 
 from sglang_mm_resident._engine.runner import Runner
@@ -67,6 +71,13 @@ class StepBackend(AttentionBackend):
     def init_prefill_cuda_graph_state(self, *, max_num_tokens: int, max_req_slots: int) -> None:
         self.prefill_room = self._blank(max_req_slots, max_num_tokens, self._key_slots.shape[1])
 
+    def prepare(self, runner: Any, graphs: Any) -> None:
+        # SGLang asks the outermost backend, which wraps ours where there are linear layers.
+        runner.attn_backend.can_run_prefill_cuda_graph = self.can_run_prefill_cuda_graph
+        if graphs.prefill.backend == Backend.BREAKABLE:
+            tokens = max(get_prefill_num_tokens_to_capture(graphs.prefill.bs))
+            self.stay_in_breakable_graphs(tokens, graphs.decode.max_bs)
+
     def stay_in_breakable_graphs(self, tokens: int, rows: int) -> None:
         """Those would stop at each of our layers, to call it from Python."""
         self.init_prefill_cuda_graph_state(max_num_tokens=tokens, max_req_slots=rows)
@@ -76,35 +87,27 @@ class StepBackend(AttentionBackend):
     def get_cuda_graph_seq_len_fill_value(self) -> int:
         return 1
 
-    def takes(self, cached: list[int], new: list[int]) -> bool:
-        """Whether those rows suit our kernel, and fit any graphs that it is in."""
-        return self._fits(len(new), sum(new)) and not self._is_long(cached, new)
-
     def can_run_prefill_cuda_graph(self, batch: Any) -> bool:
-        """A spread run replays the graphs itself."""
-        rows = batch.extend_prefix_lens_cpu, batch.extend_seq_lens_cpu
-        return not STATE[Runner].visit.spreads and self.takes(*rows)
+        fits = self._fits(batch.batch_size, sum(batch.extend_seq_lens_cpu))
+        return fits and not self._is_long(batch)
 
     def init_forward_metadata(self, forward_batch: Any) -> None:
-        rows, decodes = forward_batch.batch_size, forward_batch.forward_mode.is_decode()
-        if not rows:
+        if not (rows := forward_batch.batch_size):
             return
-        tokens, visit = len(forward_batch.out_cache_loc), STATE[Runner].visit
-        sizes = forward_batch.extend_prefix_lens_cpu, forward_batch.extend_seq_lens_cpu
         # A breakable graph is captured from here, on one long prompt, and must hold our kernel.
-        ours = decodes or visit.spreads or get_flags().dp.capturing_prefill_graph
-        if self._stock and not ours and self._is_long(*sizes):
-            self._left_to_stock, visit.spared_keys = True, 0
+        ours = forward_batch.forward_mode.is_decode() or get_flags().dp.capturing_prefill_graph
+        if self._stock and not ours and self._is_long(forward_batch):
+            self._left_to_stock, STATE[Runner].visit.spared_keys = True, 0
             counters.LONG_STEPS.add()
             self._stock.init_forward_metadata(forward_batch)
             return
-        if (step := self.prefill_room) and self._fits(rows, tokens):
-            step.new[rows:] = 0  # a full graph reads every row
+        tokens, room = len(forward_batch.out_cache_loc), self.prefill_room
+        if room and room.holds(rows, tokens):
+            room.new[rows:] = 0  # a full graph reads every row
         else:
-            step = self._blank(rows, tokens, int(forward_batch.seq_lens_cpu.max()))
-        self._load(step, forward_batch)
-        if not visit.spreads:  # each piece is cut on its own
-            tiles.cut(self.step)
+            room = self._blank(rows, tokens, int(forward_batch.seq_lens_cpu.max()))
+        self._load(room, forward_batch)
+        tiles.cut(self.step)
 
     def init_forward_metadata_out_graph(self, forward_batch: Any, in_capture: bool = False) -> None:
         room = self._decode_room if forward_batch.forward_mode.is_decode() else self.prefill_room
@@ -117,7 +120,8 @@ class StepBackend(AttentionBackend):
     def _fits(self, rows: int, tokens: int) -> bool:
         return not self.prefill_room or self.prefill_room.holds(rows, tokens)
 
-    def _is_long(self, cached: list[int], new: list[int]) -> bool:
+    def _is_long(self, batch: Any) -> bool:
+        cached, new = batch.extend_prefix_lens_cpu, batch.extend_seq_lens_cpu
         pairs = (n * (keys + n // 2) for keys, n in zip(cached, new, strict=True) if n > 1)
         return self._stock is not None and (not self._fits(0, sum(new)) or sum(pairs) > LONG_PAIRS)
 
@@ -127,10 +131,9 @@ class StepBackend(AttentionBackend):
         return Step.blank(self.tiling, plan, self._page_size, rows, tokens, keys)
 
     def _load(self, room: Step, batch: Any) -> None:
-        decodes, first_planned = batch.forward_mode.is_decode(), NO_PLAN
-        if (visit := STATE[Runner].visit).spared_keys:
-            first_planned = 0 if decodes else len(batch.extend_seq_lens_cpu) - visit.mixed_rows
-        new = None if decodes else batch.extend_seq_lens
+        visit = STATE[Runner].visit
+        first_planned = visit.first_decoding if visit.spared_keys else NO_PLAN
+        new = None if batch.forward_mode.is_decode() else batch.extend_seq_lens
         self.step, self._left_to_stock = room.first(batch.batch_size), False
         self.step.load(self._key_slots, batch.req_pool_indices, batch.seq_lens, new, first_planned)
 

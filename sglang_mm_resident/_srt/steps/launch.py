@@ -8,7 +8,7 @@ from typing import Any
 from sglang.srt.runtime_context import get_schedule
 
 from sglang_mm_resident._engine.clock import Clock, Overlap
-from sglang_mm_resident._engine.plan import Pieces, Plan
+from sglang_mm_resident._engine.plan import Plan
 from sglang_mm_resident._engine.runner import Runner, Visit
 from sglang_mm_resident._engine.sharing import Groups
 from sglang_mm_resident._srt.known import stock_field
@@ -16,10 +16,8 @@ from sglang_mm_resident._srt.ranks import agreed
 from sglang_mm_resident._srt.seams import Seam
 from sglang_mm_resident._srt.state import STATE
 from sglang_mm_resident._srt.steps import counters, decoders, linear, slots
-from sglang_mm_resident._srt.steps.backend import backend_of
 from sglang_mm_resident._srt.steps.prefixes import cached_prefix
 from sglang_mm_resident._srt.steps.results import Run, Steps
-from sglang_mm_resident._srt.steps.spread import Spread
 from sglang_mm_resident.kernels._step_attention.plan import MOST_ROWS
 
 
@@ -28,60 +26,33 @@ def seams() -> list[Seam]:
 
 
 def _visit(original: Callable[..., Any], scheduler: Any, batch: Any, *args: Any, **kw: Any) -> Any:
-    runner, mixed = STATE[Runner], batch.forward_mode.is_mixed()
-    rows = batch.reqs if batch.forward_mode.is_decode() else mixed and batch.decoding_reqs
-    visit = Visit(mixed_rows=len(rows) if mixed and rows else 0)
+    runner, mode = STATE[Runner], batch.forward_mode
+    mixed_rows = batch.decoding_reqs if mode.is_mixed() else []
+    rows = batch.reqs if mode.is_decode() else mixed_rows
+    visit = Visit(first_decoding=len(batch.reqs) - len(rows))
     if rows and runner.groups:
         with _step_stream(scheduler):
             visit.spared_keys = _spared_keys(runner.groups, rows)
-    spread = _spread(scheduler, runner, batch) if mixed else None
-    steps, visit.spreads = spread.plan.steps if spread else 1, spread is not None
-    with (
-        runner.launching(visit),
-        spread.in_place_of_the_layers() if spread else contextlib.nullcontext(),
-        _without_decode_media(batch, visit.mixed_rows if runner.pace else 0),
-    ):
+    paced_rows = len(mixed_rows) if runner.pace else 0
+    with runner.launching(visit), _without_decode_media(batch, paced_rows):
         result = original(scheduler, batch, *args, **kw)
     counters.VISITS.add()
-    counters.STEPS.add(steps)
-    if spread:
-        result.can_run_cuda_graph = spread.replayed
-        counters.SPREAD.add(steps)
-    _count_sharing(visit, steps, result.can_run_cuda_graph)
-    if mixed and runner.pace:
-        (counters.REPLAYED if result.can_run_cuda_graph else counters.EAGER).add(steps)
+    counters.STEPS.add()
+    _count_sharing(visit, 1, result.can_run_cuda_graph)
+    if paced_rows:
+        (counters.REPLAYED if result.can_run_cuda_graph else counters.EAGER).add()
     if runner.clock:
-        result.mm_resident_run = _run(scheduler, runner, runner.clock, batch, spread)
+        result.mm_resident_run = _run(scheduler, runner, runner.clock, batch)
     return result
 
 
-def _spread(scheduler: Any, runner: Runner, batch: Any) -> Spread | None:
-    pace, model_runner = runner.pace, scheduler.tp_worker.model_runner
-    if not pace or pace.small_steps < 2 or batch.has_grammar or any(map(stock_field, batch.reqs)):
-        return None
-    prompts = slice(0, len(batch.reqs) - len(batch.decoding_reqs))
-    cached, new = batch.prefix_lens[prompts], batch.extend_lens[prompts]
-    steps = min(-(-sum(new) // pace.piece), pace.small_steps)
-    if steps < 2 or not backend_of(model_runner).takes(batch.prefix_lens, batch.extend_lens):
-        return None
-    if not (later := slots.plan_for(batch, batch.decoding_reqs, steps - 1)):
-        return None
-    rows, _ = slots.extend(scheduler, batch, later)
-    plan = later.from_step_before()
-    pieces = Pieces(cached, new, max(pace.piece, -(-sum(new) // plan.steps)), plan.rows.device)
-    return Spread(model_runner, rows, plan, pieces)
-
-
-def _run(scheduler: Any, runner: Runner, clock: Clock, batch: Any, spread: Spread | None) -> Run:
+def _run(scheduler: Any, runner: Runner, clock: Clock, batch: Any) -> Run:
     stream = scheduler.forward_stream if get_schedule().launches_before_result else None
     clock.begin(stream, batch.after_idle_gap)
     decodes = batch.forward_mode.is_decode()
     prompt_tokens = 0 if decodes else batch.extend_num_tokens
-    run, plan = Run(linear.take_over(batch) if decodes else []), None
-    if spread:
-        with _step_stream(scheduler):
-            run.steps, run.spread = Steps.copied(spread, spread.tokens), True
-    elif plan := _plan(scheduler, runner, clock, batch, prompt_tokens):
+    run = Run(linear.take_over(batch) if decodes else [])
+    if plan := _plan(scheduler, runner, clock, batch, prompt_tokens):
         rows, cache_slots = slots.extend(scheduler, batch, plan)
         run.saves += linear.follow(rows, plan)
         with _step_stream(scheduler, after_scheduler=True):
@@ -99,7 +70,7 @@ def _plan(scheduler: Any, runner: Runner, clock: Clock, batch: Any, tokens: int)
     others = scheduler.running_batch
     if others is not batch and not others.is_empty():  # they sit this step out
         return None
-    chunked = None if batch.forward_mode.is_decode() else batch.chunked_req
+    chunked = slots.unfinished_prompt(batch)
     if batch.is_prefill_only or not (reqs := [req for req in batch.reqs if req is not chunked]):
         return None
     model_runner = scheduler.tp_worker.model_runner
@@ -149,8 +120,8 @@ def _spared_keys(groups: Groups, reqs: Sequence[Any]) -> int:
 
 def _count_sharing(visit: Visit, steps: int, replayed: bool) -> None:
     if visit.spared_keys:
-        (counters.SHARED_MIXED if visit.mixed_rows else counters.SHARED_DECODES).add(steps)
-        counters.SHARED_REPLAYED.add(steps * bool(visit.mixed_rows and replayed))
+        (counters.SHARED_MIXED if visit.first_decoding else counters.SHARED_DECODES).add(steps)
+        counters.SHARED_REPLAYED.add(steps * bool(visit.first_decoding and replayed))
         counters.NOT_READ.add(visit.spared_keys * steps)
 
 

@@ -29,7 +29,7 @@ _LISTS = (
 
 
 class Steps(NamedTuple):
-    """A run's steps but the one whose tokens SGLang samples."""
+    """A run's steps after the one that SGLang took."""
 
     rows: Any
     counts: list[int]
@@ -49,14 +49,13 @@ class Steps(NamedTuple):
         result.next_token_ids = tokens.flatten()
         result.copy_done = torch.get_device_module(tokens.device).Event()
         result.copy_to_cpu(rows.return_logprob)
-        return cls(rows, decoder.plan.counts.clip(max=len(tokens)).tolist(), result, decoder)
+        return cls(rows, decoder.plan.counts.tolist(), result, decoder)
 
 
 @dataclass
 class Run:
     saves: list[linear.Save]
     steps: Steps | None = None
-    spread: bool = False  # then SGLang's step is the last, and not the first
 
 
 def seams() -> list[Seam]:
@@ -85,14 +84,12 @@ def _wait(result: Any) -> None:
 def _after_prompts(original: Callable[..., None], processor: Any, batch: Any, result: Any) -> None:
     """First tokens go out before any later steps have ended."""
     _wait(result)
-    run = _run_of(result)
-    if run and run.steps and batch.has_grammar:
+    if not ((run := _run_of(result)) and run.steps):
+        return original(processor, batch, result)
+    if batch.has_grammar:
         processor.resolve_output_ids(result, batch)
-    if run and run.steps and run.spread:
-        processor.process_batch_result_decode(run.steps.rows, _commit(processor, run, None))
     original(processor, batch, result)
-    if run and run.steps and not run.spread:
-        processor.process_batch_result_decode(run.steps.rows, _commit(processor, run, None))
+    processor.process_batch_result_decode(run.steps.rows, _commit(processor, run, None))
 
 
 def _after_decoding(original: Callable[..., None], processor: Any, batch: Any, result: Any) -> None:

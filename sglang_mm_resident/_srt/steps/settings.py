@@ -7,7 +7,7 @@ from typing import Any
 
 from sglang.srt.arg_groups import overrides
 from sglang.srt.arg_groups.resolution_hooks import register_resolution_hook
-from sglang.srt.model_executor.cuda_graph_config import Backend, Phase, with_phase
+from sglang.srt.model_executor.cuda_graph_config import Phase, with_phase
 
 from sglang_mm_resident._engine import sizes
 from sglang_mm_resident._srt.known import OUR_BACKEND
@@ -32,17 +32,6 @@ def step_limits(server_args: Any) -> tuple[int, int]:
     config = overrides.resolving_view(server_args)
     tokens = min(max(config.cuda_graph_config.prefill.bs), config.chunked_prefill_size)
     return tokens, sizes.tower_work(_chunk(server_args))
-
-
-def small_step(server_args: Any) -> int:
-    """Its pieces go through full graphs, or none at all, and linear layers take whole chunks."""
-    config, model = overrides.resolving_view(server_args), overrides.model_config_of(server_args)
-    graphs = config.cuda_graph_config.prefill.backend
-    fits = graphs == Backend.FULL or config.device == "cpu"
-    embeds = not config.language_model_only and config.model_impl != "transformers"
-    if not (fits and embeds) or rules.has_linear_layers(model):
-        return 0
-    return sizes.small_step(step_limits(server_args)[0], _chunk(server_args))
 
 
 def _chunk(server_args: Any) -> int:

@@ -22,6 +22,11 @@ def room(req: Any) -> int:
     return req.sampling_params.max_new_tokens - launched
 
 
+def unfinished_prompt(batch: Any) -> Any:
+    """The one request that has no token after this step, if any, and so sits a run out."""
+    return None if batch.forward_mode.is_decode() else batch.chunked_req
+
+
 def plan_for(batch: Any, reqs: list[Any], steps: int) -> Plan | None:
     """That many steps after the booked one. None if no row wants one, or the cache is full."""
     rows = np.array([(r.kv.req_pool_idx, r.kv.kv_committed_len, room(r)) for r in reqs]).T
@@ -41,20 +46,17 @@ def _fits(batch: Any, plan: Plan) -> bool:
 
 
 def extend(scheduler: Any, batch: Any, plan: Plan) -> tuple[Any, torch.Tensor]:
-    """Moves `batch` to the end of the run, but for the prompts that the plan lacks.
+    """Moves `batch` to the end of the run, but for its unfinished prompt.
 
     Returns the others as a decode batch, and their new slots.
     """
     rows = copy.copy(batch)
     added = plan.rows[2]
     counts = torch.from_numpy(plan.counts)
-    if skipped := len(batch.reqs) - len(counts):  # they stand together
-        planned = np.isin([req.kv.req_pool_idx for req in batch.reqs], plan.slots)
-        rows.filter_batch(keep_indices=planned.nonzero()[0].tolist())
-        gap = int(planned.argmin())
-        added, counts = (
-            torch.cat([x[:gap], x.new_zeros(skipped), x[gap:]]) for x in (added, counts)
-        )
+    if len(counts) < len(batch.reqs):
+        gap = batch.reqs.index(unfinished_prompt(batch))
+        rows.filter_batch(keep_indices=[row for row in range(len(batch.reqs)) if row != gap])
+        added, counts = (torch.cat([x[:gap], x.new_zeros(1), x[gap:]]) for x in (added, counts))
     # New tensors, as the step in flight reads the old ones.
     batch.seq_lens, batch.seq_lens_cpu = batch.seq_lens + added, batch.seq_lens_cpu + counts
     batch.orig_seq_lens, batch.seq_lens_sum = batch.orig_seq_lens + added.int(), None

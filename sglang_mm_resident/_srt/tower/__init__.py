@@ -62,8 +62,7 @@ def prepare(runner: Any) -> None:
     if owner is not None:
         reason = rules.why_not_on_this_server() or rules.why_not(_kind_of(owner), owner)
     if not drafts:
-        for count in _COUNTERS:
-            count(0)
+        status.zero("tower")
         status.decide("tower", reason, log=owner is not None)
     if reason is None:
         # A draft gets no graphs, to spare memory.

@@ -16,7 +16,7 @@ from sglang_mm_resident.kernels import (
     _vision_rotary,
     _window_attention,
 )
-from sglang_mm_resident.kernels._small import Draw, Sample
+from sglang_mm_resident.kernels._samples import Draw, Sample
 
 # SGLang fixes this in every tower.
 _ROTARY_BASE = 10000.0

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from sglang_mm_resident.kernels._backend import uses_triton
-from sglang_mm_resident.kernels._checks import Apart, require_tensors
+from sglang_mm_resident.kernels._checks import apart
 from sglang_mm_resident.kernels._launcher import PerLayout
 from sglang_mm_resident.kernels._mrope import launch, twin
 from sglang_mm_resident.kernels._mrope.spec import (
@@ -57,48 +57,9 @@ def apply_mrope(
     )  # fmt: skip
     options = (head_size, sections, interleaved, neox, layout, norm_eps)
     if _is_traced(q):
-        _trace(tensors, options)
+        _trace(Tensors(*tensors), options)
     else:
         _runner(*check_options(*options))(*tensors)
-
-
-class Rotation:
-    """`apply_mrope` with its options bound, which is how a server's layers call it."""
-
-    def __init__(
-        self,
-        *,
-        head_size: int,
-        sections: Sequence[int],
-        interleaved: bool = False,
-        neox: bool = True,
-        layout: str | None = None,
-        norm_eps: float = 1e-6,
-    ) -> None:
-        self._options = check_options(head_size, sections, interleaved, neox, layout, norm_eps)
-        self._run = _runner(*self._options)
-
-    def __call__(
-        self,
-        q: torch.Tensor,
-        k: torch.Tensor,
-        positions: torch.Tensor,
-        cos_sin_cache: torch.Tensor,
-        q_norm_weight: torch.Tensor | None = None,
-        k_norm_weight: torch.Tensor | None = None,
-        v: torch.Tensor | None = None,
-        key_buffer: torch.Tensor | None = None,
-        value_buffer: torch.Tensor | None = None,
-        slots: torch.Tensor | None = None,
-    ) -> None:
-        tensors = (
-            q, k, positions, cos_sin_cache,
-            q_norm_weight, k_norm_weight, v, key_buffer, value_buffer, slots,
-        )  # fmt: skip
-        if _is_traced(q):
-            _trace(tensors, self._options)
-        else:
-            self._run(*tensors)
 
 
 def apply_mrope_twin(*args: Any, **kwargs: Any) -> None:
@@ -127,10 +88,12 @@ def _plan(options: RotaryOptions, *example: Any) -> Callable[..., None]:
     kernel = launch.plan(tensors, geometry, options.norm_eps)
     if not len(tensors.q):
         return lambda *_: None
-    require_apart = Apart(tensors._asdict(), ("q", "k", "v", "key_buffer", "value_buffer"))
+    written = ("q", "k", "key_buffer", "value_buffer")
+    named = {name: x if name in (*written, "v") else None for name, x in tensors._asdict().items()}
+    require_apart = apart(named, written)
 
     def run(*given: Any) -> None:
-        require_apart(given)
+        require_apart(*given)
         if uses_triton(given[0]):
             kernel(*given)
         else:
@@ -143,20 +106,18 @@ def _is_traced(tensor: object) -> bool:
     """Tracers need the custom op. Eager calls and CUDA graph capture skip its dispatch cost."""
     return (
         torch.compiler.is_compiling()
-        or type(tensor) is not torch.Tensor
+        or (type(tensor) is not torch.Tensor and isinstance(tensor, torch.Tensor))
         or torch._C._len_torch_dispatch_stack() > 0
     )
 
 
-def _trace(given: tuple[Any, ...], options: tuple[Any, ...]) -> None:
+def _trace(t: Tensors, options: tuple[Any, ...]) -> None:
     """The custom op changes nothing, and plain torch writes its results back.
 
     Inductor in torch 2.11 miscompiles a custom op that changes two views of one tensor.
     """
-    t = Tensors(*given)
-    require_tensors(q=t.q, k=t.k, positions=t.positions, cos_sin_cache=t.cos_sin_cache)
     with torch.no_grad():
-        q, k = torch.ops.sglang_mm_resident.apply_mrope(*given, *options)
+        q, k = torch.ops.sglang_mm_resident.apply_mrope(*t, *options)
     t.q.copy_(q)
     t.k.copy_(k)
     twin.write_kv(t, k)

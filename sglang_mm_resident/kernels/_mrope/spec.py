@@ -8,16 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from sglang_mm_resident.kernels._checks import require_tensors
-from sglang_mm_resident.kernels._mrope.axes import axis_of_each_pair
-
-_FLOATS = (torch.float16, torch.bfloat16, torch.float32)
-_INTEGERS = (torch.int32, torch.int64)
-_REQUIRED = ("q", "k", "positions", "cos_sin_cache")
-_NORM = ("q_norm_weight", "k_norm_weight")
-_KV_WRITE = ("v", "key_buffer", "value_buffer", "slots")
-
-_Given = dict[str, torch.Tensor]
+from sglang_mm_resident.kernels._checks import FLOATS, INTEGERS, require, require_one_of
 
 
 class Tensors(NamedTuple):
@@ -67,8 +58,7 @@ def check_options(
     sizes = tuple(sections) if hasattr(sections, "__iter__") else ()
     if len(sizes) != 3 or not all([isinstance(size, int) and size >= 0 for size in sizes]):
         raise ValueError(f"sections must be three sizes, not {sections!r}")
-    if layout not in (None, "glm", "ernie"):
-        raise ValueError(f"layout must be None, 'glm' or 'ernie', not {layout!r}")
+    require_one_of("layout", layout, (None, "glm", "ernie"))
     if not isinstance(norm_eps, (float, numbers.Real)) or not 0 <= float(norm_eps) < math.inf:
         raise ValueError(f"norm_eps must be a finite number, at least 0, not {norm_eps!r}")
     return RotaryOptions(head_size, sizes, bool(interleaved), bool(neox), layout, float(norm_eps))
@@ -77,113 +67,71 @@ def check_options(
 def check(tensors: Tensors, options: RotaryOptions) -> HeadLayout:
     """Looks only at shapes, strides, dtypes and devices."""
     head_size, sections, interleaved, neox, layout, _ = options
-    given = {name: x for name, x in tensors._asdict().items() if x is not None or name in _REQUIRED}
-    require_tensors(**given)
-    q, k = given["q"], given["k"]
-    for name, tensor in given.items():
-        if tensor.device != q.device:
-            raise ValueError(f"{name} is on {tensor.device}, but q is on {q.device}")
-    _check_dtype("q", q, _FLOATS)
-    _check_heads(given, head_size)
-    _check_angles(given, head_size, sections)
-    norm, kv_write = _all_or_none(given, _NORM), _all_or_none(given, _KV_WRITE)
-    if norm:
-        _check_norm(given, head_size)
-    if kv_write:
-        _check_kv_write(given)
-    q_heads, k_heads = q.shape[1] // head_size, k.shape[1] // head_size
-    axes = axis_of_each_pair(sections, interleaved, layout)
-    v_width = given["v"].shape[1] if kv_write else 0
-    return _geometry(q_heads, k_heads, head_size, axes, neox, q.dtype, norm, v_width)
-
-
-def _check_heads(given: _Given, head_size: int) -> None:
-    for name in ("q", "k"):
-        _check_activation(name, given)
-        width = given[name].shape[1]
-        if width % head_size:
-            raise ValueError(f"{name} is {width} wide, not a multiple of head_size {head_size}")
-
-
-def _check_angles(given: _Given, head_size: int, sections: tuple[int, ...]) -> None:
-    positions, cache, tokens = given["positions"], given["cos_sin_cache"], given["q"].shape[0]
-    _check_dtype("positions", positions, _INTEGERS)
-    _check_shape("positions", positions, (3, tokens), (tokens,))
-    _check_dtype("cos_sin_cache", cache, _FLOATS)
-    if len(cache.shape) != 2 or 0 in cache.shape or cache.shape[1] % 2:
-        raise ValueError(
-            "cos_sin_cache must be (positions, rotary), not empty and with an even rotary size, "
-            f"not {tuple(cache.shape)}"
-        )
-    _check_rows("cos_sin_cache", cache)
-    rotary = cache.shape[1]
-    if rotary > head_size:
-        raise ValueError(f"cos_sin_cache is {rotary} wide, more than head_size {head_size}")
-    if sum(sections) != rotary // 2:
-        raise ValueError(
-            f"sections must be three sizes that sum to {rotary // 2}, half the width of "
-            f"cos_sin_cache, not {list(sections)}"
-        )
-
-
-def _check_norm(given: _Given, head_size: int) -> None:
-    for name in _NORM:
-        _check_dtype(name, given[name], _FLOATS)
-        _check_shape(name, given[name], (head_size,))
-        if given[name].stride() != (1,):
-            raise ValueError(f"{name} must be contiguous")
-
-
-def _check_kv_write(given: _Given) -> None:
-    _check_activation("v", given)
-    _check_dtype("slots", given["slots"], _INTEGERS)
-    _check_shape("slots", given["slots"], (given["q"].shape[0],))
-    for name, source in (("key_buffer", "k"), ("value_buffer", "v")):
-        buffer, width = given[name], given[source].shape[1]
-        _check_dtype(name, buffer, (given[source].dtype,))
-        if len(buffer.shape) < 2 or 0 in buffer.shape or math.prod(buffer.shape[1:]) != width:
+    q, k, positions, cache, q_weight, k_weight, v, *kv_write = tensors
+    require("q", q, ("tokens", "heads * head_size"), FLOATS, strided=1)
+    require("k", k, (len(q), "heads * head_size"), [q.dtype], q.device, strided=1)
+    for name, x in (("q", q), ("k", k)):
+        if not x.shape[1] or x.shape[1] % head_size:
             raise ValueError(
-                f"{name} must be (slots, ...) with {width} elements a slot, as {source} has, "
-                f"not {tuple(buffer.shape)}"
+                f"{name} is {x.shape[1]} wide, not a multiple of head_size {head_size}"
             )
-        _check_rows(name, buffer)
-    if given["key_buffer"].shape[0] != given["value_buffer"].shape[0]:
+    axes = (3,) if getattr(positions, "ndim", 2) != 1 else ()
+    require("positions", positions, (*axes, len(q)), INTEGERS, q.device, strided=2)
+    rotary = 2 * sum(sections)
+    require("cos_sin_cache", cache, ("positions", "rotary"), FLOATS, q.device, strided=1)
+    if not cache.numel() or not rotary == cache.shape[1] <= head_size:
+        raise ValueError(
+            f"cos_sin_cache must have a row, be twice as wide as sections {list(sections)} sum to, "
+            f"and no wider than head_size {head_size}, but it is {tuple(cache.shape)}"
+        )
+    if norm := q_weight is not None or k_weight is not None:
+        require("q_norm_weight", q_weight, (head_size,), FLOATS, q.device)
+        require("k_norm_weight", k_weight, (head_size,), FLOATS, q.device)
+    v_width = _check_kv_write(k, v, *kv_write) if any(x is not None for x in (v, *kv_write)) else 0
+    heads = q.shape[1] // head_size, k.shape[1] // head_size
+    pairs = axis_of_each_pair(sections, interleaved, layout)
+    return _geometry(*heads, head_size, pairs, neox, q.dtype, norm, v_width)
+
+
+def _check_kv_write(k: torch.Tensor, v: Any, key_buffer: Any, value_buffer: Any, slots: Any) -> int:
+    require("v", v, (len(k), "heads * head_size"), [k.dtype], k.device, strided=1)
+    require("slots", slots, (len(k),), INTEGERS, k.device, strided=1)
+    for name, buffer, x in (("key_buffer", key_buffer, k), ("value_buffer", value_buffer, v)):
+        a_slot = getattr(buffer, "shape", ())[1:]
+        require(name, buffer, ("slots", *a_slot), [k.dtype], k.device, strided=1)
+        if not buffer.numel() or math.prod(a_slot) != x.shape[1]:
+            raise ValueError(f"{name} must have slots of {x.shape[1]} elements, not {buffer.shape}")
+    if len(key_buffer) != len(value_buffer):
         raise ValueError("key_buffer and value_buffer must have the same number of slots")
+    return v.shape[1]
 
 
-def _all_or_none(given: _Given, names: tuple[str, ...]) -> bool:
-    missing = [name for name in names if name not in given]
-    if 0 < len(missing) < len(names):
-        raise ValueError(f"{', '.join(names)} go together; missing: {', '.join(missing)}")
-    return not missing
+@functools.cache
+def axis_of_each_pair(
+    sections: tuple[int, ...], interleaved: bool, layout: str | None
+) -> tuple[int, ...]:
+    """Which position turns each rotary pair: 0 is time, 1 height and 2 width."""
+    if layout == "glm":
+        return _take_turns(sections)
+    if layout == "ernie":
+        height, width, time = sections
+        if height != width or interleaved:
+            raise ValueError(
+                "layout 'ernie' is not interleaved and needs equal height and width sections, "
+                f"got sections {list(sections)} and interleaved={interleaved}"
+            )
+        return (1, 2) * height + (0,) * time
+    if interleaved:
+        return tuple(
+            pair % 3 if pair // 3 < sections[pair % 3] else 0 for pair in range(sum(sections))
+        )
+    return (0,) * sections[0] + (1,) * sections[1] + (2,) * sections[2]
 
 
-def _check_activation(name: str, given: _Given) -> None:
-    tensor, q = given[name], given["q"]
-    if len(tensor.shape) != 2 or not tensor.shape[1]:
-        raise ValueError(f"{name} must be (tokens, heads * head_size), not {tuple(tensor.shape)}")
-    if tensor.shape[0] != q.shape[0]:
-        raise ValueError(f"{name} has {tensor.shape[0]} tokens, but q has {q.shape[0]}")
-    _check_dtype(name, tensor, (q.dtype,))
-    _check_rows(name, tensor)
-
-
-def _check_rows(name: str, tensor: torch.Tensor) -> None:
-    rows, strides, width = tensor.shape[0], tensor.stride(), 1
-    for size, stride in zip(tensor.shape[:0:-1], strides[:0:-1], strict=True):
-        if rows and size > 1 and stride != width:
-            raise ValueError(f"each row of {name} must be contiguous; strides are {strides}")
-        width *= size
-    if rows > 1 and strides[0] < width:
-        raise ValueError(f"the rows of {name} overlap; strides are {strides}")
-
-
-def _check_dtype(name: str, tensor: torch.Tensor, allowed: tuple[torch.dtype, ...]) -> None:
-    if tensor.dtype not in allowed:
-        raise ValueError(f"{name} must be {' or '.join(map(str, allowed))}, not {tensor.dtype}")
-
-
-def _check_shape(name: str, tensor: torch.Tensor, *allowed: tuple[int, ...]) -> None:
-    if tensor.shape not in allowed:
-        shapes = " or ".join(map(str, allowed))
-        raise ValueError(f"{name} must have shape {shapes}, not {tuple(tensor.shape)}")
+def _take_turns(sections: tuple[int, ...]) -> tuple[int, ...]:
+    """The axes alternate, and one that has had its share passes its turn to the next."""
+    axes: list[int] = []
+    for pair in range(sum(sections)):
+        in_line = ((pair + step) % 3 for step in range(3))
+        axes.append(next(axis for axis in in_line if axes.count(axis) < sections[axis]))
+    return tuple(axes)

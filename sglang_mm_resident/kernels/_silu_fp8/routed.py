@@ -17,6 +17,7 @@ from sglang_mm_resident.kernels._silu_fp8.spec import (
 )
 
 CODE_DTYPE = torch.float8_e4m3fn
+_TILE = 2048  # elements
 
 
 class Routing(NamedTuple):
@@ -30,14 +31,6 @@ class Routing(NamedTuple):
     sources: torch.Tensor | None = None
     length: torch.Tensor | None = None
     padding: int = 0
-
-
-class Tile(NamedTuple):
-    elements: int
-    warps: int
-
-
-TILE = Tile(2048, 4)
 
 
 # These arguments change with the token count, so Triton must not compile a variant for each.
@@ -100,7 +93,6 @@ def launch(
     routing: Routing,
     codes: torch.Tensor,
     scales: torch.Tensor,
-    tile: Tile = TILE,
     chip: Chip | None = None,
 ) -> None:
     """`x` is (rows, 2H) and contiguous, gate then up. Dead rows' outputs are left as they were.
@@ -110,7 +102,7 @@ def launch(
     chip = chip or chip_of(x.device)
     rows, groups = scales.shape
     group_size = codes.shape[1] // groups
-    block = tile.elements // group_size
+    block = _TILE // group_size
     routed_silu_fp8_kernel[(-(-rows * groups // block),)](
         x,
         codes,
@@ -123,7 +115,6 @@ def launch(
         SMALLEST_PEAK,
         block,
         chip.early_launch,
-        num_warps=tile.warps,
         **({"launch_pdl": True} if chip.early_launch else {}),
     )
 

@@ -5,11 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from sglang_mm_resident.kernels._checks import (
-    require_apart,
-    require_separate_elements,
-    require_tensors,
-)
+from sglang_mm_resident.kernels._checks import FLOATS, INTEGERS, apart, require, require_one_of
 
 # ROCm GEMMs are tuned for e4m3fnuz values up to 224, as SGLang and vLLM emit, not its true 240.
 LARGEST_CODE = {torch.float8_e4m3fn: 448.0, torch.float8_e4m3fnuz: 224.0}
@@ -19,7 +15,6 @@ GROUP_SIZES = (16, 32, 64, 128, 256)
 SCALE_FORMATS = ("fp32", "ue8m0", "ue8m0_packed")
 # The token axis of the scales is padded to a multiple of this; TMA wants 16-byte columns.
 _TOKEN_ALIGNMENT = {"deepgemm": 4, "column_major": 1}
-_INPUT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
 Quantised = tuple[torch.Tensor, torch.Tensor]
 
@@ -36,11 +31,9 @@ class Quantisation:
     limit_after_silu: bool = False
 
     def __post_init__(self) -> None:
-        if not isinstance(self.group_size, int):
-            raise ValueError(f"group_size must be an integer, not {self.group_size!r}")
-        _require_one_of("group_size", self.group_size, GROUP_SIZES)
-        _require_one_of("scale_format", self.scale_format, SCALE_FORMATS)
-        _require_one_of("fp8_dtype", self.fp8_dtype, tuple(LARGEST_CODE))
+        require_one_of("group_size", self.group_size, GROUP_SIZES)
+        require_one_of("scale_format", self.scale_format, SCALE_FORMATS)
+        require_one_of("fp8_dtype", self.fp8_dtype, tuple(LARGEST_CODE))
         for name, value in (("alpha", self.alpha), ("limit", self.limit)):
             if value is not None and not (isinstance(value, int | float) and 0 < value < math.inf):
                 raise ValueError(f"{name} must be a positive finite number or None, not {value!r}")
@@ -63,42 +56,29 @@ class Quantisation:
 def check_inputs(
     x: torch.Tensor, counts: torch.Tensor, spec: Quantisation, scale_layout: str
 ) -> None:
-    _require_one_of("scale_layout", scale_layout, tuple(_TOKEN_ALIGNMENT))
-    require_tensors(x=x, tokens_per_expert=counts)
-    if x.ndim != 3:
-        raise ValueError(f"x must have shape (experts, tokens, 2 * hidden), not {tuple(x.shape)}")
-    _require_one_of("the dtype of x", x.dtype, _INPUT_DTYPES)
+    require_one_of("scale_layout", scale_layout, tuple(_TOKEN_ALIGNMENT))
+    require("x", x, ("experts", "tokens", "2 * hidden"), FLOATS, strided=2)
     if x.shape[2] % (2 * spec.group_size):
         raise ValueError(
             f"the last dimension of x ({x.shape[2]}) must be a multiple of "
             f"2 * group_size ({2 * spec.group_size})"
         )
-    if x.numel() and x.stride(2) != 1:
-        raise ValueError(f"x must be contiguous in its last dimension, not of stride {x.stride(2)}")
     if x.shape[0] * x.shape[1] >= 2**30:
         raise ValueError(f"x must have fewer than 2**30 rows, not {x.shape[0] * x.shape[1]}")
-    _require_one_of("the dtype of tokens_per_expert", counts.dtype, (torch.int32, torch.int64))
-    _require_like("tokens_per_expert", counts, (x.shape[0],), counts.dtype, x.device)
+    require("tokens_per_expert", counts, (len(x),), INTEGERS, x.device, strided=1)
 
 
 def check_outputs(
     out: Quantised, x: torch.Tensor, counts: torch.Tensor, spec: Quantisation
 ) -> None:
-    pair = isinstance(out, tuple | list) and len(out) == 2
-    if not pair or not all(isinstance(tensor, torch.Tensor) for tensor in out):
+    if not isinstance(out, tuple | list) or len(out) != 2:
         raise ValueError("out must be a pair of tensors, (codes, scales)")
-    codes, scales = out
-    experts, tokens, hidden = x.shape[0], x.shape[1], x.shape[2] // 2
-    _require_like("out's codes", codes, (experts, tokens, hidden), spec.fp8_dtype, x.device)
-    shape = (experts, tokens, spec.scale_columns(hidden))
-    _require_like("out's scales", scales, shape, spec.scale_dtype, x.device)
-    if codes.numel() and codes.stride(2) != 1:
-        raise ValueError("out's codes must be contiguous in their last dimension")
-    for name, output in (("out's codes", codes), ("out's scales", scales)):
-        require_separate_elements(name, output)
-        require_apart("x", x, name, output)
-        require_apart("tokens_per_expert", counts, name, output)
-    require_apart("out[0]", codes, "out[1]", scales)
+    (codes, scales), rows, hidden = out, x.shape[:2], x.shape[2] // 2
+    require("out's codes", codes, (*rows, hidden), [spec.fp8_dtype], x.device, strided=2)
+    shape = (*rows, spec.scale_columns(hidden))
+    require("out's scales", scales, shape, [spec.scale_dtype], x.device, strided=3)
+    written = {"out's codes": codes, "out's scales": scales}
+    apart({"x": x, "tokens_per_expert": counts} | written, written)(x, counts, *out)
 
 
 def empty_outputs(x: torch.Tensor, spec: Quantisation, scale_layout: str = "deepgemm") -> Quantised:
@@ -108,23 +88,3 @@ def empty_outputs(x: torch.Tensor, spec: Quantisation, scale_layout: str = "deep
     # The padding is allocated too, since TMA reads whole columns.
     scales = x.new_empty((experts, spec.scale_columns(hidden), padded), dtype=spec.scale_dtype)
     return codes, scales.mT[:, :tokens]
-
-
-def _require_one_of(name: str, value: object, allowed: tuple[object, ...]) -> None:
-    if value not in allowed:
-        raise ValueError(f"{name} must be one of {', '.join(map(repr, allowed))}, not {value!r}")
-
-
-def _require_like(
-    name: str,
-    tensor: torch.Tensor,
-    shape: tuple[int, ...],
-    dtype: torch.dtype,
-    device: torch.device,
-) -> None:
-    if tensor.shape != shape:
-        raise ValueError(f"{name} must have shape {shape}, not {tuple(tensor.shape)}")
-    if tensor.dtype != dtype:
-        raise ValueError(f"{name} must have dtype {dtype}, not {tensor.dtype}")
-    if tensor.device != device:
-        raise ValueError(f"{name} must be on the device of x ({device}), not {tensor.device}")

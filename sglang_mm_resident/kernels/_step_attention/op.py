@@ -6,6 +6,7 @@ import torch
 import triton
 
 from sglang_mm_resident.kernels._backend import uses_triton
+from sglang_mm_resident.kernels._checks import require
 from sglang_mm_resident.kernels._chip import Chip, chip_of
 from sglang_mm_resident.kernels._step_attention.kernel import join_kernel, tiles_kernel
 from sglang_mm_resident.kernels._step_attention.plan import Tiling
@@ -40,16 +41,13 @@ def step_attention(
     """
     tiling, rows, tokens = step.tiling, step.most_rows, len(q)
     heads, kv_heads, size = tiling.heads, tiling.kv_heads, tiling.head_size
-    if not q.shape == out.shape == (tokens, heads, size) or tokens > len(step.first_parts):
-        raise ValueError(f"q and out must be at most {len(step.first_parts)} x {heads} x {size}")
-    if not out.is_contiguous() or q.stride()[1:] != (size, 1):
-        raise ValueError("out must be contiguous, and so must each token of q")
-    if not k.shape[1:] == v.shape[1:] == (step.page_size, kv_heads, size):
-        raise ValueError(f"a page of k and v must be {step.page_size} x {kv_heads} x {size}")
-    if k.stride() != v.stride() or k.stride(3) != 1:
-        raise ValueError("k and v must have one layout, with adjacent lanes")
-    if k.dtype != v.dtype or k.dtype not in (q.dtype, *CACHE_DTYPES):
-        raise ValueError(f"k and v must both be {q.dtype} or FP8, not {k.dtype} and {v.dtype}")
+    if tokens > len(step.first_parts):
+        raise ValueError(f"the step has room for {len(step.first_parts)} tokens, not {tokens}")
+    require("q", q, (tokens, heads, size), strided=1)
+    require("out", out, (tokens, heads, size))
+    require("k", k, ("pages", step.page_size, kv_heads, size), (q.dtype, *CACHE_DTYPES), strided=3)
+    if (k.shape, k.stride(), k.dtype) != (v.shape, v.stride(), v.dtype):
+        raise ValueError("k and v must have one layout and one dtype")
     if not uses_triton(q):
         step_attention_twin(out, q, k, v, step, scale, value_scale)
         return

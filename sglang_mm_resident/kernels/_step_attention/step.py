@@ -62,10 +62,6 @@ class Step:
         fields = {name: getattr(self, name)[:rows] for name in ("lengths", "new", "pages")}
         return dataclasses.replace(self, **fields)
 
-    def take(self, lengths: torch.Tensor, new: torch.Tensor) -> None:
-        """Moves the first rows to another piece of the keys that were loaded."""
-        self.lengths[: len(new)], self.new[: len(new)] = lengths, new
-
     def load(
         self,
         key_slots: torch.Tensor,

@@ -20,12 +20,16 @@ def step_attention_twin(
         if not count:
             continue
         key = torch.arange(len(pages), device=q.device)
-        read = q[first : first + count], *(cache[pages, key % step.page_size] for cache in (k, v))
+        slots = pages * step.page_size + key % step.page_size
+        read = q[first : first + count], *(x.flatten(0, 1).index_select(0, slots) for x in (k, v))
         queries, keys, values = (each.float().transpose(0, 1) for each in read)
+        # A KV head's query heads stand in a row, so that its keys are not copied for each.
+        visible = (key <= key[-count:, None]).repeat(len(queries) // len(keys), 1)
+        grouped = queries.reshape(len(keys), -1, q.shape[-1])
         mixed = torch.nn.functional.scaled_dot_product_attention(
-            queries, keys, values, key <= key[-count:, None], scale=scale, enable_gqa=True
+            grouped[None], keys[None], values[None], visible, scale=scale
         )
-        out[first : first + count] = mixed.transpose(0, 1) * value_scale
+        out[first : first + count] = mixed.reshape(queries.shape).transpose(0, 1) * value_scale
         first += count
     out[first:] = 0
 

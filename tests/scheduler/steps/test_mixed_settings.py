@@ -18,6 +18,7 @@ from sglang.srt.server_args import ServerArgs, prepare_server_args
 
 from bench.harness import checkpoint
 from sglang_mm_resident._engine import sizes
+from sglang_mm_resident._engine.pace import Pace
 from sglang_mm_resident._srt import known
 from sglang_mm_resident._srt.steps import rules, settings
 from tests.scheduler.conftest import DEVICE_FLAGS
@@ -196,9 +197,14 @@ def test_only_a_backend_that_sglang_chose_is_replaced(resolve, flags, decode):
     assert config.decode_attention_backend == decode
 
 
-@pytest.mark.parametrize(("name", "step"), [("qwen3-vl-8b", 192), ("qwen3-vl-2b", 0)])
-def test_only_a_large_models_prompts_are_spread(with_our_attention, shape, name, step):
-    assert settings.small_step(with_our_attention("--model-path", shape(name))[0]) == step
+@pytest.mark.parametrize(
+    ("streams", "backlog", "tokens"),
+    [(32, 928, 608), (32, 32_000, 928), (1, 928, 895), (400, 0, 320)],
+)
+def test_pieces_grow_with_the_backlog_of_each_stream(streams, backlog, tokens):
+    pace = Pace(1536, 0, backlog=backlog)
+    assert pace.choose(streams, mixes=True) == tokens
+    assert pace.choose(streams, mixes=False) == 1536 - streams
 
 
 def test_lora_has_mixed_steps_by_default(with_our_attention):

@@ -1,4 +1,4 @@
-"""Reads JSON and JSON Lines, for results files, data sets and replayed requests alike."""
+"""Fetches and reads the files that the tools take: results, data sets and replayed requests."""
 
 import io
 import json
@@ -7,6 +7,19 @@ from pathlib import Path
 from typing import Any
 
 from .errors import BenchError
+
+
+def download(repo: str, patterns: list[str]) -> Path:
+    """`load_dataset` would also fetch the splits that we never read, gigabytes of them."""
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(snapshot_download(repo, repo_type="dataset", allow_patterns=patterns))
+    except Exception as error:  # Its HTTP library's errors share no base with its own.
+        raise BenchError(
+            f"cannot download {repo} from the Hugging Face hub: {error}\n"
+            "Give a local copy with --dataset-path."
+        ) from error
 
 
 def text(path: Path, data: bytes) -> str:

@@ -13,14 +13,12 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
-from uuid import uuid4
 
 import requests
 
+from bench.harness.prompts import Image, Prompt
+from bench.harness.server import Server, serve
 from sglang_mm_resident._switches import ATTENTION, MIXED, RUNS, SHARED
-
-from .harness.prompts import Image, Prompt
-from .harness.server import Server, serve
 
 Body = dict[str, Any]
 
@@ -76,11 +74,13 @@ class Comparison(NamedTuple):
     counters: dict[str, Any]
 
 
-def compare(model: Path, flags: Sequence[str], bodies: Sequence[Body], stock: bool) -> Comparison:
+def compare(
+    model: Path, flags: Sequence[str], bodies: Sequence[Body], stock: bool, env: dict[str, str]
+) -> Comparison:
     """Against stock SGLang, or else our server with SGLang's scheduling."""
-    with serve(model, [*_FLAGS, *flags], env=_UNMIXED, stock=stock) as server:
+    with serve(model, [*_FLAGS, *flags], env=_UNMIXED | env, stock=stock) as server:
         right = replies(server, bodies)
-    with serve(model, [*_FLAGS, *flags, *_SMALL_STEPS], env=_OURS) as server:
+    with serve(model, [*_FLAGS, *flags, *_SMALL_STEPS], env=_OURS | env) as server:
         ours, counters = replies(server, bodies), server.counters()
     errors = [reply["error"] for turns in ours for reply in turns if "error" in reply]
     faults = errors or list(differences(ours, right))
@@ -154,10 +154,10 @@ def another_stream(server: Server) -> Iterator[None]:
     """A request decodes for as long as the block runs."""
     body = Prompt("Count: 1, 2,").generate_body(300, stream_interval=20)
     body |= {"return_logprob": False, "stream": True}
-    name, wanted = uuid4().hex, [True]
+    wanted = [True]
 
     def start() -> requests.Response:
-        return server.post("/generate", body | {"rid": name + uuid4().hex}, stream=True)
+        return server.post("/generate", body, stream=True)
 
     def follow(lines: Iterator[bytes]) -> None:
         collections.deque(lines, 0)
@@ -171,7 +171,7 @@ def another_stream(server: Server) -> Iterator[None]:
             yield
         finally:
             wanted.clear()
-            server.post("/abort_request", {"rid": name})
+            server.post("/abort_request", {"abort_all": True})
     following.result()
 
 

@@ -1,7 +1,9 @@
-"""Qwen2-VL. Every Qwen family takes and sizes frames as their loader, qwen-vl-utils, does."""
+"""The Qwen families. All take and size frames as their loader, qwen-vl-utils, does."""
 
 import math
 import os
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from sglang_mm_resident._families.family import (
@@ -48,5 +50,24 @@ def _sample(processor: Any, total: int, rate: float, options: Any) -> list[int]:
     return spread(int(min(wanted, options.max_frames, total)) // step * step, total)
 
 
-CLIPS = Clips(Sizing(fit_area), _defaults, _sample, limits=_limits)
-QWEN2_VL = Family(qwen_tokens, Sizing(fit_area), CLIPS)
+def _fit_clip(fit: Fit) -> Size:
+    from transformers.models.qwen3_vl.video_processing_qwen3_vl import smart_resize
+
+    return smart_resize(fit.frames, *fit.size, fit.temporal, fit.side, fit.least, fit.most)
+
+
+def _caption(processor: Any, times: Sequence[float]) -> str:
+    step = processor.vision_start_token + processor.video_token + processor.vision_end_token
+    return f"<{(times[0] + times[-1]) / 2:.1f} seconds>{step}"
+
+
+_CLIPS = Clips(Sizing(fit_area), _defaults, _sample, limits=_limits)
+QWEN2_VL = Family(qwen_tokens, Sizing(fit_area), _CLIPS)
+# It places a clip's steps at their real times.
+QWEN2_5_VL = replace(
+    QWEN2_VL, clips=replace(_CLIPS, pace=lambda config: config.vision_config.tokens_per_second)
+)
+# It and its successors have one pixel budget for a whole clip, and give each step's time as text.
+QWEN3_VL = replace(
+    QWEN2_VL, clips=replace(_CLIPS, sizing=Sizing(_fit_clip, sums_frames=True), caption=_caption)
+)

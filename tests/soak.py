@@ -18,13 +18,13 @@ import requests
 import torch
 from tqdm import tqdm
 
-from . import differences
-from .harness import checkpoint
-from .harness.files import Logo, PhoneClip, PhonePhoto
-from .harness.judge import FP32_TOLERANCE, Judge, generated
-from .harness.prompts import Image, Prompt, Video
-from .harness.server import Server, serve
-from .harness.signals import unwind_on_signals
+from bench.errors import unwind_on_signals
+from bench.harness import checkpoint
+from bench.harness.files import Logo, PhoneClip, PhonePhoto
+from bench.harness.judge import FP32_TOLERANCE, Judge, generated
+from bench.harness.prompts import Image, Prompt, Video
+from bench.harness.server import Server, serve
+from tests.server import differences
 
 FLAGS = [
     *("--device", "cpu", "--chunked-prefill-size", "128"),
@@ -238,7 +238,6 @@ def main() -> None:
         "--pairs", type=int, default=150, help="of request fields, compared with an unmixed server"
     )
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--check", action="store_true", help="accepted; a fault always exits 1")
     args = parser.parse_args()
     faults = []
     for family in args.family:
@@ -247,7 +246,7 @@ def main() -> None:
             model, flags = checkpoint.build(Path(directory), family), FAMILIES[family]
             found = soak(model, flags, args.requests, args.seed)
             if bodies := differences.draw(args.pairs, args.seed):
-                found += differences.compare(model, flags, bodies, stock=False).faults
+                found += differences.compare(model, flags, bodies, stock=False, env={}).faults
         for fault, times in Counter(found).most_common(20):
             print(f"FAULT ({times}x) {fault}")
         faults += found

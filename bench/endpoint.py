@@ -4,9 +4,9 @@ from typing import Any
 
 from sglang_mm_resident._control import Control
 
-from ..errors import BenchError
+from .errors import BenchError
 
-_CONTROL = Control(BenchError)
+CONTROL = Control(BenchError)
 # These differ between any two servers, and have no bearing on speed.
 _INCIDENTAL = {
     *("host", "base_gpu_id", "random_seed", "api_key", "admin_api_key", "served_model_name"),
@@ -15,26 +15,22 @@ _INCIDENTAL = {
 
 
 def server_info(url: str) -> dict[str, Any]:
-    info = _CONTROL.get(url, "/server_info")
+    info = CONTROL.get(url, "/server_info")
     if not {"model_path", "tokenizer_path", "version"} <= info.keys():
         raise BenchError(f"{url} is not an SGLang server: its /server_info names no model")
     return info
 
 
-def served_model(url: str) -> str:
-    """The first that an OpenAI-compatible server lists."""
-    response = _CONTROL.call("GET", url, "/v1/models")
+def models(url: str) -> list[str]:
+    response = CONTROL.call("GET", url, "/v1/models")
     try:
-        return str(response.json()["data"][0]["id"])
+        first, *rest = (str(model["id"]) for model in response.json()["data"])
+        return [first, *rest]
     except (ValueError, LookupError, TypeError) as error:
         raise BenchError(
-            f"{url} is not an OpenAI-compatible server: /v1/models gave HTTP "
+            f"{url} is not a ready, OpenAI-compatible server: /v1/models gave HTTP "
             f"{response.status_code}, {response.text[:80]!r}"
         ) from error
-
-
-def reads_images(url: str) -> bool:
-    return bool(_CONTROL.get(url, "/model_info").get("has_image_understanding"))
 
 
 def differing_settings(first: dict[str, Any], second: dict[str, Any]) -> list[str]:
@@ -45,6 +41,6 @@ def differing_settings(first: dict[str, Any], second: dict[str, Any]) -> list[st
 
 
 def command(url: str, route: str, body: object = None) -> None:
-    response = _CONTROL.call("POST", url, route, body)
+    response = CONTROL.call("POST", url, route, body)
     if not response.ok:
         raise BenchError(f"{route} gave HTTP {response.status_code}: {response.text[:200]}")

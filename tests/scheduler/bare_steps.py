@@ -16,7 +16,6 @@ from sglang_mm_resident._srt.compat import MultimodalInputs
 from sglang_mm_resident._srt.positions.admission import RequestPool
 from sglang_mm_resident._srt.positions.forward_batch import ResidentForwardBatch
 
-KINDS = ("decode", "speculative", "prefill", "text prefill", "mixed")
 PROMPT_TOKENS = 1227  # a 720p image and 31 text tokens
 PREFILL_BUDGET = 16384  # SGLang's --max-prefill-tokens
 DRAFT_TOKENS = 4

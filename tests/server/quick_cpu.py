@@ -1,25 +1,29 @@
-"""Spares a bf16 server on a CPU the work that changes none of its roundings."""
+"""An SGLang plugin that spares a CPU server the work that changes none of its roundings."""
 
 import functools
 
 import torch
 
+from tests.server.saboteur import in_worker
+
 
 def install():
-    _multiply_in_fp32()
-    _skip_padded_queries()
+    if in_worker():
+        _multiply_in_fp32()
+        _skip_padded_queries()
 
 
 def _multiply_in_fp32():
     """A bf16 product sums in fp32 and rounds once. Without AVX-512, torch's is 8 times slower."""
     from sglang.srt.layers.logits_processor import LogitsProcessor
 
-    widened = functools.cache(torch.Tensor.float)
+    @functools.cache
+    def packed(weight):
+        return torch.ops.mkldnn._reorder_linear_weight(weight.float(), 16)
 
     def quick(rows, weight, bias=None):
-        product = (widened(weight) @ rows.float().flatten(0, -2).T).T
-        product = product if bias is None else product + bias
-        return product.to(rows.dtype).contiguous().unflatten(0, rows.shape[:-1])
+        given = rows.float(), packed(weight), None if bias is None else bias.float()
+        return torch.ops.mkldnn._linear_pointwise(*given, "none", [], "").to(rows.dtype)
 
     def logits(_, hidden_states, lm_head, *more, **options):
         return quick(hidden_states, lm_head.weight)
@@ -42,6 +46,9 @@ def _skip_padded_queries():
 
     def attend_to_new(q, k, v, **options):
         if not (start := cached.pop(0) if cached else 0):
+            if q.shape[2] == 1:  # Torch would read a KV head again for each of its query heads.
+                grouped = q.reshape(*k.shape[:2], -1, q.shape[3])
+                return attend(grouped, k, v, **options).reshape(q.shape)
             return attend(q, k, v, **options)
         mask = torch.ones(q.shape[2] - start, k.shape[2], dtype=torch.bool).tril(start)
         q[:, :, start:] = attend(

@@ -1,1 +1,0 @@
-"""MRoPE positions: a token's index plus its request's delta, on three axes."""
