@@ -39,12 +39,12 @@ def test_decode(device, backend, size, length_type, slot_type):
 
 
 @both
-def test_decode_into_a_wider_buffer_from_strided_inputs(device, backend, monkeypatch):
-    monkeypatch.setattr(_positions, "uses_triton", lambda _: backend == "triton")
+def test_decode_into_a_wider_buffer_from_strided_inputs(device, backend):
     buffer = torch.full((3, 8), -9, device=device)
     lengths, slots = on(device, [21, 5, 300, 5, 0])[::2], on(device, [1, 3, 2, 3, 0])[::2]
     out = buffer[:, 1:4]
-    assert decode_positions(lengths, slots, on(device, DELTAS), out=out) is out
+    with served_by(backend):
+        assert decode_positions(lengths, slots, on(device, DELTAS), out=out) is out
     assert buffer.tolist() == [[-9, 18, 59, 0, -9, -9, -9, -9]] * 3
 
 

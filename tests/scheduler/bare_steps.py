@@ -45,27 +45,18 @@ class Step:
         return positions
 
 
-def steps(kind: str, size: int, device: str) -> tuple[Step, Step]:
-    """Two steps to run in turn. Their prefills share slots, so that each one is an admission."""
+def step_of(kind: str, size: int, device: str) -> Step:
     table = ReqToTokenPool(size + 1, 1, device, enable_memory_saver=False)
     RequestPool(table)
     slots = range(1, size + 1)
     if kind in ("prefill", "text prefill"):
         tokens = min(PROMPT_TOKENS, PREFILL_BUDGET // size)
-        first, second = (
-            _extend(table, [_request(slot, tokens, kind == "prefill", turn) for slot in slots], [])
-            for turn in (0, 1)
-        )
-        return first, second
+        return _extend(table, [_request(slot, tokens, kind == "prefill") for slot in slots], [])
 
-    running = [_request(slot, PROMPT_TOKENS, True, 0) for slot in slots]
+    running = [_request(slot, PROMPT_TOKENS, True) for slot in slots]
     _extend(table, running, []).bind()()
     if kind == "mixed":
-        first, second = (
-            _extend(table, [_request(size + 1, PROMPT_TOKENS, True, turn)], running)
-            for turn in (0, 1)
-        )
-        return first, second
+        return _extend(table, [_request(size + 1, PROMPT_TOKENS, True)], running)
     lengths = [PROMPT_TOKENS + 9] * size
     if kind == "decode":
         step = _step(table, ForwardMode.DECODE, running, lengths)
@@ -75,14 +66,14 @@ def steps(kind: str, size: int, device: str) -> tuple[Step, Step]:
         indices = (step.batch.seq_lens[:, None] + drafts).flatten()
         verify = DFlashVerifyInput(torch.zeros_like(indices), indices, DRAFT_TOKENS)
         step.batch.spec_info = step.fields["spec_info"] = verify
-    return step, step
+    return step
 
 
-def _request(slot: int, tokens: int, image: bool, turn: int) -> Req:
-    req = Req(f"{turn}-{slot}", "", array("q", bytes(8 * tokens)), SamplingParams())
+def _request(slot: int, tokens: int, image: bool) -> Req:
+    req = Req(str(slot), "", array("q", bytes(8 * tokens)), SamplingParams())
     req.kv.req_pool_idx = slot
     if image:
-        random = torch.Generator().manual_seed(2 * slot + turn)
+        random = torch.Generator().manual_seed(slot)
         table = torch.randint(tokens // 2, (3, tokens), generator=random)
         delta = (table.max() + 1 - tokens - slot % 5).reshape(1, 1)
         req.multimodal_inputs = MultimodalInputs(

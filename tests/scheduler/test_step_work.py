@@ -9,7 +9,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.kernels.aot import capture
-from tests.scheduler.bare_steps import steps
+from tests.scheduler.bare_steps import step_of
 
 SIZES = (1, 1024)
 READS = {"item", "tolist", "numpy", "cpu", "__bool__", "__int__", "__index__", "nonzero"}
@@ -47,7 +47,7 @@ class Calls(TorchFunctionMode):
 
 
 def prepared(rig, kind, size):
-    return steps(kind, size, str(rig.device))[0]
+    return step_of(kind, size, str(rig.device))
 
 
 def lines_run(call):
