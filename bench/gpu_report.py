@@ -35,7 +35,7 @@ _TESTS = (
     "--maxprocesses=8",
     "--dist=loadgroup",
 )
-_QUICK = {"only": ["serving"], "rounds": 2, "num_prompts": 64}
+_QUICK = {"only": ["serving"], "num_prompts": 64}
 # Small caches let both servers fit on one GPU, and few graphs let them start soon.
 _SHARING = (
     *("--side-by-side", "--mem-fraction-static", "0.97", "--max-total-tokens", "52000"),

@@ -11,10 +11,10 @@ _PATHS = {
     "mixed": (
         ["mixed.replayed_steps", "mixed.eager_steps", "mixed.unmixed_steps"],
         "mixed steps",
-        "send more requests than --concurrency",
+        "send more requests than --concurrency, with replies of several lengths",
     ),
     "runs": (["runs.steps"], "decode steps within runs", "ask for longer replies"),
-    "shared": (["shared.followers"], "requests that shared a prefill", "add --probes"),
+    "shared": (["shared.followers"], "requests that shared a prefill", "use `replay --probes`"),
     "shared.decode": (
         ["shared.decode.steps", "shared.mixed.steps"],
         "steps that read a prefix once",

@@ -106,7 +106,7 @@ def test_the_plan_gives_each_command_what_it_takes(plan):
 def test_a_quick_report_starts_its_two_servers_once(plan):
     (words,) = plan("--quick", "--preset", "single")
     serving = serving_cli.parse(words[1:])
-    assert (serving.side_by_side, serving.rounds) == (True, 2)
+    assert (serving.side_by_side, serving.rounds) == (True, 3)
     assert serving.preset == [("single", {"prompts": 64})]
 
 
