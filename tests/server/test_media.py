@@ -52,19 +52,14 @@ class File(Image):
         return load_image(self.url())
 
 
-@pytest.fixture(scope="module")
-def libraries():
-    return ffmpeg.library_env()
-
-
 @pytest.fixture(
     scope="module",
     params=[("qwen2.5-vl", OLDEST_ENV), ("qwen3-vl", {})],
     ids=["qwen2.5-vl on the oldest", "qwen3-vl"],
 )
-def setup(request, servers, judges, libraries):
+def setup(request, servers, judges):
     family, version = request.param
-    env = TORCH | version | libraries | {"SGLANG_MM_RESIDENT_STORE_MB": "1"}
+    env = TORCH | version | ffmpeg.library_env() | {"SGLANG_MM_RESIDENT_STORE_MB": "1"}
     flags = ("--chunked-prefill-size", "64", "--max-total-tokens", "16384")
     # SGLang 1.0.1 updates no weights without a key.
     flags += ("--trust-mm-content-hashes", "--admin-api-key", "test")
